@@ -1,0 +1,116 @@
+"""The rows of the benchmark: what is compared with what, and the target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import bench_checks as checks
+import bench_runs as runs
+from bench_peers import ONE_TENSOR
+
+MIB = 1 << 20
+
+
+@dataclass
+class Row:
+    name: str
+    work: str
+    source: str
+    ours: Callable
+    peer_name: str
+    peer: Callable
+    target: float | None = None  # the least speed, as a multiple of the peer's
+    memory: Callable | None = None  # the most memory, from the peer's
+    peer_source: str | None = None  # where it is not ours
+    without_imports: bool = False  # the target is against the peer's work alone
+    cold: bool = False
+
+
+def bounded(_peer):
+    return 64 * MIB
+
+
+def a_fifth(peer):
+    return peer / 5
+
+
+def flat(peer):
+    return peer + 8 * MIB
+
+
+STATE_PT = runs.export("export/state.pt", checks.state_pt)
+CACHED, DIRECT = "--no-direct-io", "--direct-io"
+
+
+def sharded(source, read_target):
+    one = runs.export("optim/{}/{}.npy".format(*ONE_TENSOR), checks.one_tensor)
+    load_one = runs.python_peer("load_one", checks.one_tensor)
+    convert = runs.python_peer("dcp_to_torch_save", checks.state_pt)
+    reduce = runs.python_peer("load_and_reduce", checks.statistics)
+
+    def row(name, work, *rest, **options):
+        return Row(f"{name}-{source}", f"{work} ({source})", source, *rest, **options)
+
+    cached, direct = runs.read_mount(CACHED), runs.read_mount(DIRECT)
+    yield row("read", "read through the page cache", cached, "idle daemon", runs.read_idle(), read_target, bounded)
+    yield row("direct", "read with direct I/O", direct, "idle daemon", runs.read_idle(DIRECT), 0.9, bounded)
+    for name, mode, how, plain in (("cast", CACHED, "", cached), ("cast-direct", DIRECT, ", direct I/O", direct)):
+        cast = runs.read_mount(mode, view="views/dtype=bfloat16", suffix=".bin", dtype="bfloat16")
+        yield row(name, f"read as bfloat16{how}", cast, "plain read", plain, 0.8)
+    yield row("one", "get one tensor out", one, "dcp.load", load_one)
+    yield row("export", "export all to state.pt", STATE_PT, "cp -r", runs.cp, 1, bounded)
+    yield row("torch-export", "export all to state.pt", STATE_PT, "dcp_to_torch_save", convert)
+    yield row("stats", "stats of everything", runs.stats, "cat", runs.cat, 0.5, bounded)
+    yield row("torch-stats", "stats of everything", runs.stats, "dcp.load, reductions", reduce)
+    yield row("cold-read", "cold: read the mount", runs.read_mount(), "the rank files", runs.read_rank_files, cold=True)
+    yield row("cold-export", "cold: export all to state.pt", STATE_PT, "cp -r", runs.cp, cold=True)
+    yield row("cold-stats", "cold: stats of everything", runs.stats, "cat", runs.cat, cold=True)
+
+
+def widening():
+    for name, mode, how in (("widen", CACHED, ""), ("widen-direct", DIRECT, ", direct I/O")):
+        plain = runs.read_mount(mode, suffix=".bin", dtype="bfloat16")
+        yield Row(name, f"read bfloat16 as .npy{how}", "bfloat16", runs.read_mount(mode), "plain read", plain, 0.8)
+
+
+def zero3():
+    for name, path, script, check, *targets in (
+        ("weights", "export/model.safetensors", "zero_to_fp32", checks.master_weights, 20, bounded),
+        ("universal", "export/universal", "ds_to_universal", checks.universal, 15),
+    ):
+        ours, peer = runs.export(path, check), runs.python_peer(script, check)
+        yield Row(f"zero3-{name}", f"ZeRO-3 to {name}", "zero3", ours, script, peer, *targets)
+
+
+def indexing():
+    peer = runs.python_peer("read_metadata", checks.piece_count)
+    for name, work, ours, *targets in (
+        ("index-first", "index 1,024 ranks x 1,000 tensors", runs.first_listing, 8, a_fifth),
+        ("index-again", "the same again, from the index", runs.second_listing, 200),
+    ):
+        yield Row(name, work, "million-pieces", ours, "read_metadata", peer, *targets, without_imports=True)
+
+
+def scaling():
+    """Against itself on a tenth of the input. "About ten times the time" is taken as eleven."""
+    for what, name, contender, source, memory in (
+        ("bytes", "export", STATE_PT, "rows", flat),
+        ("bytes", "stats", runs.stats, "rows", flat),
+        ("pieces", "index", runs.first_listing, "million-pieces", None),
+        ("pieces", "stats", runs.stats, "million-pieces", None),
+    ):
+        work, tenth = f"{name}, ten times the {what}", f"tenth-of-{what}"
+        yield Row(
+            f"scale-{what}-{name}", work, source, contender, "itself on a tenth", contender, 1 / 11, memory, tenth
+        )
+
+
+def slow_storage():
+    for source in ("rows", "columns"):
+        for name, contender in (("mount", runs.slow_mount), ("cat", runs.slow_cat)):
+            work = f"{name}: 64 files, {runs.SLOW_MS} ms a call ({source})"
+            peer = contender("--no-readahead")
+            yield Row(f"slow-{name}-{source}", work, f"64-{source}", contender(), "--no-readahead", peer, 8)
+
+
+PAIRS = zip(sharded("rows", 0.9), sharded("columns", 0.8), strict=True)
+ROWS = [*(row for pair in PAIRS for row in pair), *widening(), *zero3(), *indexing(), *scaling(), *slow_storage()]

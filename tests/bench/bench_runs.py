@@ -1,0 +1,287 @@
+"""The contenders. Each is a function of a Run that does its work once and returns a Sample."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import mmap
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import bench_checks as checks
+
+HERE = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("CKPTFS_BUILD", HERE.parents[1] / "build")).resolve()
+CKPTFS = Path(os.environ.get("CKPTFS", BUILD / "ckptfs")).resolve()
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+CACHE = Path(os.environ.get("CKPTFS_DEV_CACHE") or USER_CACHE / "ckptfs-dev") / "bench"
+READ_SIZE = 1 << 20
+SLOW_MS = 5
+
+
+class Failed(Exception):
+    pass
+
+
+@dataclass
+class Sample:
+    seconds: float
+    peak: int | None = None  # resident bytes
+    work_seconds: float | None = None  # a Python peer without its start and imports
+    delivered: int | None = None  # bytes, where the rate is what counts
+
+
+class Input:
+    """A checkpoint and its truth. It is made on first use, and again when the script that makes it changes."""
+
+    def __init__(self, name):
+        self.folder = CACHE / name
+        self.path = self.folder / "ckpt"
+
+    @functools.cached_property
+    def truth(self):
+        script, stamp = HERE / "bench_inputs.py", self.folder / "made-by.sha256"
+        version = hashlib.sha256(script.read_bytes()).hexdigest()
+        if not stamp.exists() or stamp.read_text() != version:
+            print(f"Making {self.folder}", file=sys.stderr)
+            path = os.pathsep.join([str(HERE.parent / "interop" / "writers"), *sys.path])
+            call([sys.executable, script, self.folder.name, self.folder], env=os.environ | {"PYTHONPATH": path})
+            os.sync()  # so that write-back runs beside no measurement, and the pages can be evicted
+            stamp.write_text(version)
+        return json.loads((self.folder / "truth.json").read_text())
+
+    def files(self):
+        assert self.truth
+        return sorted(file for file in self.path.rglob("*") if file.is_file())
+
+    def evict(self):
+        """Drop the files from the page cache. That needs no root, but a virtual machine's host may cache them too."""
+        for file in self.files():
+            with open(file) as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@dataclass
+class Run:
+    """One run's surroundings: an empty state folder on disk, and a place for its output in tmpfs."""
+
+    source: Input
+    scratch: Path
+    out: Path
+    checked: bool
+    verbose: bool
+
+    def show(self, words):
+        if self.verbose and self.checked:
+            print("  $", shlex.join(map(str, words)), file=sys.stderr)
+        return words
+
+    def ckptfs(self, command, *arguments):
+        return [CKPTFS, command, "--state", self.scratch / "state", *arguments]
+
+    def point(self, name):
+        (self.scratch / name).mkdir()
+        return self.scratch / name
+
+    def check(self, function, *arguments):
+        if self.checked:
+            function(self.source, *(arguments or [self.out]))
+
+
+@contextlib.contextmanager
+def new_run(source, tmpfs, checked, verbose):
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch, tempfile.TemporaryDirectory(dir=tmpfs) as output:
+        yield Run(source, Path(scratch), Path(output) / "out", checked, verbose)
+
+
+def call(words, stdout=subprocess.PIPE, **options):
+    done = subprocess.run(words, stdout=stdout, stderr=subprocess.PIPE, text=True, check=False, **options)
+    if done.returncode:
+        raise Failed(f"{shlex.join(map(str, words))}: status {done.returncode}\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def timed(run, words, stdout=os.devnull):
+    """Time a whole process. GNU time starts it, since a child of this process would inherit our peak memory."""
+    report = run.out.with_name("peak")
+    words = [shutil.which("time"), "-f", "%M", "-o", report, *run.show(words)]
+    with open(stdout, "wb") as file:
+        start = time.perf_counter()
+        call(words, stdout=file)
+        seconds = time.perf_counter() - start
+    return Sample(seconds, peak=1024 * int(report.read_text()))
+
+
+def export(path, check):
+    def contender(run):
+        sample = timed(run, run.ckptfs("export", run.source.path, path, run.out))
+        run.check(check)
+        return sample
+
+    return contender
+
+
+def stats(run):
+    sample = timed(run, run.ckptfs("stats", "--json", run.source.path), run.out)
+    run.check(checks.statistics)
+    return sample
+
+
+def first_listing(run):
+    sample = timed(run, run.ckptfs("ls", "--json", run.source.path), run.out)
+    run.check(checks.listing)
+    if run.checked:
+        run.check(checks.whole_index, json.loads(call(run.ckptfs("cat", run.source.path, "info.json")))["index"])
+    return sample
+
+
+def second_listing(run):
+    call(run.ckptfs("ls", run.source.path))
+    return first_listing(run)
+
+
+def cp(run):
+    sample = timed(run, ["cp", "-r", run.source.path, run.out])
+    run.check(checks.copy)
+    return sample
+
+
+def cat(run):
+    return timed(run, ["cat", *run.source.files()])
+
+
+def python_peer(name, check):
+    def contender(run):
+        log = run.out.with_name("log")
+        sample = timed(run, [sys.executable, HERE / "bench_peers.py", name, run.source.path, run.out], log)
+        sample.work_seconds = float(log.read_text().split()[-1])
+        run.check(check)
+        return sample
+
+    return contender
+
+
+def read_files(files):
+    """The one reader of every mount: a single thread, a mebibyte a call."""
+    delivered = 0
+    with mmap.mmap(-1, READ_SIZE, flags=mmap.MAP_PRIVATE) as buffer:
+        start = time.perf_counter()
+        for name in files:
+            with open(name, "rb", buffering=0) as file:
+                while count := file.readinto(buffer):
+                    delivered += count
+        return Sample(time.perf_counter() - start, delivered=delivered)
+
+
+@contextlib.contextmanager
+def daemon(run, words, point):
+    """Run a daemon that stays in the foreground, and yield a function that gives its peak memory."""
+
+    def peak():
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+        return 1024 * int(status["VmHWM"].split()[0])
+
+    process = subprocess.Popen(run.show(words), stdout=subprocess.DEVNULL)
+    try:
+        while not point.is_mount():
+            if process.poll() is not None:
+                raise Failed(f"{shlex.join(map(str, words))}: status {process.returncode}")
+            time.sleep(0.005)
+        yield peak
+    finally:
+        subprocess.run(["fusermount3", "-uzq", point], check=False)
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def mounted(run, checkpoint, *options):
+    point = run.point("mnt")
+    with daemon(run, run.ckptfs("mount", "-f", *options, checkpoint, point), point) as peak:
+        yield point, peak
+
+
+def read_mount(*options, view=".", suffix=".npy", dtype="float32"):
+    """The first read of every tensor, on a new mount with a new index."""
+
+    def contender(run):
+        with mounted(run, run.source.path, *options) as (point, peak):
+            sample = read_files([point / view / (path + suffix) for path in run.source.truth])
+            sample.peak = peak()
+            run.check(checks.tree, point / view, suffix, dtype)
+        return sample
+
+    return contender
+
+
+def readahead_setting(point):
+    device = point.stat().st_dev
+    return Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
+
+
+def read_idle(*options):
+    """As many files as ckptfs has, of the same sizes, and with the kernel's readahead that ckptfs's mount has."""
+
+    def contender(run):
+        with mounted(run, run.source.path, *(options or ["--no-direct-io"])) as (point, _):
+            sizes = [(point / f"{path}.npy").stat().st_size for path in run.source.truth]
+            setting = readahead_setting(point)
+            readahead = setting.read_text() if setting.exists() else None
+        point = run.point("idle")
+        with daemon(run, [BUILD / "idlefs", *options, point], point) as peak:
+            if readahead and readahead_setting(point).read_text() != readahead:
+                readahead_setting(point).write_text(readahead)
+            sample = read_files([point / f"{number}.{size}" for number, size in enumerate(sizes)])
+            sample.peak = peak()
+        checks.require(sample.delivered == sum(sizes), "idlefs gave the wrong number of bytes")
+        return sample
+
+    return contender
+
+
+def read_rank_files(run):
+    return read_files(run.source.files())
+
+
+@contextlib.contextmanager
+def slow_storage(run):
+    """Yield the checkpoint's slow path and its one tensor. The index is made first: only the read is to be timed."""
+    (path,) = run.source.truth
+    point = run.point("slow")
+    call(run.show([BUILD / "slowfs", run.source.path, point, str(SLOW_MS)]))
+    try:
+        call(run.ckptfs("ls", point))
+        yield point, f"{path}.bin"
+    finally:
+        subprocess.run(["fusermount3", "-uzq", point], check=False)
+
+
+def slow_mount(*options):
+    def contender(run):
+        with slow_storage(run) as (checkpoint, file), mounted(run, checkpoint, *options) as (point, peak):
+            sample = read_files([point / file])
+            sample.peak = peak()
+            run.check(checks.only_tensor, point / file)
+        return sample
+
+    return contender
+
+
+def slow_cat(*options):
+    def contender(run):
+        with slow_storage(run) as (checkpoint, file):
+            sample = timed(run, run.ckptfs("cat", *options, checkpoint, file), run.out)
+        run.check(checks.only_tensor)
+        return sample
+
+    return contender
