@@ -1,0 +1,114 @@
+#include "base/database.h"
+
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+enum { BUSY_MS = 60000 };
+
+static bool note(struct database *db, int rc)
+{
+    if (rc != SQLITE_OK && rc != SQLITE_ROW && rc != SQLITE_DONE && !db->failure) {
+        db->failure = rc;
+        snprintf(db->message, sizeof db->message, "%s", sqlite3_errmsg(db->handle));
+    }
+    return !db->failure;
+}
+
+int database_open(struct database *db, const char *path, int flags, struct error *err)
+{
+    *db = (struct database){.path = xstrdup(path)};
+    /* mknod, since closing a descriptor of our own would drop the locks that this process holds on the file. */
+    if (flags & SQLITE_OPEN_CREATE && *path == '/')
+        (void)mknod(path, S_IFREG | 0600, 0);
+    if (note(db, sqlite3_open_v2(path, &db->handle, flags | SQLITE_OPEN_NOMUTEX, NULL)))
+        sqlite3_busy_timeout(db->handle, BUSY_MS);
+    return database_check(db, err);
+}
+
+void database_close(struct database *db)
+{
+    vec_each (statement, &db->prepared)
+        sqlite3_finalize(*statement);
+    vec_free(&db->prepared);
+    map_free(&db->statements);
+    sqlite3_close(db->handle);
+    free(db->path);
+    *db = (struct database){0};
+}
+
+int database_check(struct database *db, struct error *err)
+{
+    int failure = db->failure & 0xff;
+    db->failure = 0;
+    if (!failure)
+        return 0;
+    int code = failure == SQLITE_FULL ? ENOSPC : failure == SQLITE_READONLY ? EROFS : EIO;
+    return fail(err, code, "%s: %s", db->path, db->message);
+}
+
+void database_script(struct database *db, const char *sql)
+{
+    if (!db->failure)
+        note(db, sqlite3_exec(db->handle, sql, NULL, NULL, NULL));
+}
+
+static sqlite3_stmt *prepare(struct database *db, const char *sql, const char *types, va_list values)
+{
+    sqlite3_stmt *statement = db->failure ? NULL : map_get(&db->statements, sql);
+    if (!statement) {
+        if (db->failure || !note(db, sqlite3_prepare_v2(db->handle, sql, -1, &statement, NULL)))
+            return NULL;
+        map_put(&db->statements, sql, statement);
+        vec_push(&db->prepared, statement);
+    }
+    for (int i = 0; types[i]; i++) {
+        if (types[i] == 'i') {
+            note(db, sqlite3_bind_int64(statement, i + 1, va_arg(values, int64_t)));
+        } else if (types[i] == 's') {
+            note(db, sqlite3_bind_text(statement, i + 1, va_arg(values, const char *), -1, SQLITE_STATIC));
+        } else {
+            const void *bytes = va_arg(values, const void *);
+            note(db, sqlite3_bind_blob64(statement, i + 1, bytes, va_arg(values, size_t), SQLITE_STATIC));
+        }
+    }
+    return statement;
+}
+
+sqlite3_stmt *database_query(struct database *db, const char *sql, const char *types, ...)
+{
+    va_list values;
+    va_start(values, types);
+    sqlite3_stmt *rows = prepare(db, sql, types, values);
+    va_end(values);
+    return rows;
+}
+
+bool database_next(struct database *db, sqlite3_stmt *rows)
+{
+    int rc = db->failure ? SQLITE_DONE : sqlite3_step(rows);
+    if (rc == SQLITE_ROW)
+        return true;
+    note(db, rc);
+    sqlite3_reset(rows);
+    return false;
+}
+
+void database_run(struct database *db, const char *sql, const char *types, ...)
+{
+    va_list values;
+    va_start(values, types);
+    sqlite3_stmt *statement = prepare(db, sql, types, values);
+    va_end(values);
+    while (database_next(db, statement))
+        continue;
+}
+
+int64_t database_number(struct database *db, const char *sql)
+{
+    sqlite3_stmt *rows = database_query(db, sql, "");
+    int64_t number = database_next(db, rows) ? column_int(rows, 0) : 0;
+    sqlite3_reset(rows);
+    return number;
+}

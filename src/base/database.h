@@ -1,0 +1,45 @@
+/* A thin layer over SQLite. Values are always bound, never pasted into SQL. The first failure sticks, and later
+ * calls do nothing, so a caller runs a series of statements and checks once. Not for several threads at once. */
+#pragma once
+
+#include <sqlite3.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/map.h"
+#include "base/memory.h"
+
+struct database {
+    sqlite3 *handle;
+    char *path;
+    struct map statements; /* by their SQL, which must be a literal */
+    VEC(sqlite3_stmt *) prepared;
+    int failure; /* an SQLite result code */
+    char message[256];
+};
+
+/* `flags` are SQLite's. A file is created private to its owner. The database needs closing even on failure. */
+int database_open(struct database *db, const char *path, int flags, struct error *err);
+void database_close(struct database *db);
+/* Reports the failure that has stuck, if any, and clears it. */
+int database_check(struct database *db, struct error *err);
+
+/* Several statements without values. */
+void database_script(struct database *db, const char *sql);
+/* `types` has a letter for each value: i int64_t, s string or NULL, b a pointer followed by a size_t. */
+void database_run(struct database *db, const char *sql, const char *types, ...);
+/* Step through the result with database_next() until it is false, or end early with sqlite3_reset(). */
+sqlite3_stmt *database_query(struct database *db, const char *sql, const char *types, ...);
+bool database_next(struct database *db, sqlite3_stmt *rows);
+/* The first column of the first row, or 0. */
+int64_t database_number(struct database *db, const char *sql);
+
+static inline const char *column_text(sqlite3_stmt *rows, int column)
+{
+    return (const char *)sqlite3_column_text(rows, column);
+}
+
+static inline int64_t column_int(sqlite3_stmt *rows, int column)
+{
+    return sqlite3_column_int64(rows, column);
+}

@@ -1,0 +1,121 @@
+#include "base/fileset.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <xxhash.h>
+
+static const char *const LITTER[] = {
+    ".", "..", "._*", ".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__", ".git*", ".cache", ".nfs*", NULL,
+};
+
+static const char *const TEMPORARY[] = {
+    "*.tmp",        "*.tmp.*", ".tmp*", "tmp-*", "*.temp", "*.part", "*.partial", "*.incomplete",
+    "*.crdownload", "*.lock",  "*.bak", "*~",    "*.log",  "*.swp",  ".*.??????", NULL,
+};
+
+bool name_is_temporary(const char *name)
+{
+    return text_matches_any(name, TEMPORARY);
+}
+
+void fileset_init(struct fileset *set, const char *root)
+{
+    *set = (struct fileset){0};
+    set->root = arena_strdup(&set->arena, root);
+}
+
+void fileset_free(struct fileset *set)
+{
+    vec_each (file, &set->files)
+        file_free(*file);
+    vec_each (listing, &set->listings) {
+        vec_free(&(*listing)->files);
+        vec_free(&(*listing)->folders);
+    }
+    vec_free(&set->files);
+    vec_free(&set->listings);
+    map_free(&set->files_by_name);
+    map_free(&set->listings_by_name);
+    arena_free(&set->arena);
+}
+
+bool path_is_confined(const char *path)
+{
+    if (*path == '/' || *path == '\0')
+        return false;
+    for (const char *part = path; *part; part += strcspn(part, "/"), part += *part == '/')
+        if (strcspn(part, "/") == 2 && text_after(part, ".."))
+            return false;
+    return true;
+}
+
+const char *fileset_join(struct fileset *set, const char *folder, const char *name)
+{
+    return arena_format(&set->arena, "%s%s%s", folder, *folder ? "/" : "", name);
+}
+
+struct file *fileset_add(struct fileset *set, const char *folder, const char *name)
+{
+    char *joined = *folder && *name != '/' ? xformat("%s/%s", folder, name) : xstrdup(name);
+    struct file *file = map_get(&set->files_by_name, joined);
+    if (!file) {
+        if (path_is_confined(joined)) {
+            file = file_new(set->root, joined);
+        } else {
+            file = file_adopt(-1, joined);
+            file->stamp.size = -1;
+            file_condemn(file, "lies outside the checkpoint, so it is not read");
+        }
+        file->number = set->files.count;
+        vec_push(&set->files, file);
+        map_put(&set->files_by_name, file->name, file);
+    }
+    free(joined);
+    return file;
+}
+
+static bool is_folder(DIR *folder, const struct dirent *entry)
+{
+    struct stat status;
+    if (entry->d_type != DT_LNK && entry->d_type != DT_UNKNOWN)
+        return entry->d_type == DT_DIR;
+    return fstatat(dirfd(folder), entry->d_name, &status, 0) == 0 && S_ISDIR(status.st_mode);
+}
+
+static uint64_t digest_names(strings *names, uint64_t seed)
+{
+    strings_sort(names);
+    vec_each (name, names)
+        seed = XXH3_64bits_withSeed(*name, strlen(*name), seed);
+    return seed;
+}
+
+const struct listing *fileset_list(struct fileset *set, const char *folder)
+{
+    struct listing *listing = map_get(&set->listings_by_name, folder);
+    if (listing)
+        return listing;
+    listing = arena_new(&set->arena, struct listing);
+    listing->folder = arena_strdup(&set->arena, folder);
+    DIR *stream = opendir(fileset_join(set, set->root, folder));
+    for (const struct dirent *entry; stream && (entry = readdir(stream));) {
+        strings *names = is_folder(stream, entry) ? &listing->folders : &listing->files;
+        if (text_matches_any(entry->d_name, LITTER) || (names == &listing->files && name_is_temporary(entry->d_name)))
+            continue;
+        vec_push(names, arena_strdup(&set->arena, entry->d_name));
+    }
+    if (stream)
+        closedir(stream);
+    listing->digest = digest_names(&listing->folders, digest_names(&listing->files, 0) + 1);
+    vec_push(&set->listings, listing);
+    map_put(&set->listings_by_name, listing->folder, listing);
+    return listing;
+}
+
+const char *listing_find(const struct listing *listing, const char *name)
+{
+    vec_each (file, &listing->files)
+        if (strcasecmp(*file, name) == 0)
+            return *file;
+    return NULL;
+}

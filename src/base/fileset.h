@@ -1,0 +1,39 @@
+/* The files and folders of one checkpoint that have been looked at. It confines names to the checkpoint, and it is
+ * the record by which an index knows that it is still current. Not for several threads at once. */
+#pragma once
+
+#include "base/file.h"
+#include "base/map.h"
+#include "base/text.h"
+
+struct listing {
+    const char *folder;     /* relative to the root; "" for the root itself */
+    strings files, folders; /* in natural order; a dangling link counts as a file */
+    uint64_t digest;        /* of those names */
+};
+
+struct fileset {
+    const char *root;
+    VEC(struct file *) files;
+    VEC(struct listing *) listings;
+    struct map files_by_name, listings_by_name;
+    struct arena arena;
+};
+
+void fileset_init(struct fileset *set, const char *root);
+void fileset_free(struct fileset *set);
+
+/* The same file for the same name. One that is absent, or whose name leads outside the root, has a fault.
+ * `folder` is relative to the root. */
+struct file *fileset_add(struct fileset *set, const char *folder, const char *name) NEVER_NULL;
+/* Empty if the folder cannot be read. Leaves out the litter of desktops, and temporary files. */
+const struct listing *fileset_list(struct fileset *set, const char *folder) NEVER_NULL;
+/* "folder/name", or the name alone in the root. */
+const char *fileset_join(struct fileset *set, const char *folder, const char *name) NEVER_NULL;
+
+/* The first file that has this name in any letter case, or NULL. */
+const char *listing_find(const struct listing *listing, const char *name);
+/* Whether a relative path stays below the folder that it starts from. */
+bool path_is_confined(const char *path);
+/* Whether it is named as copiers, editors and trainers name what they have not finished. */
+bool name_is_temporary(const char *name);

@@ -1,0 +1,21 @@
+/* A hash table from strings to pointers. All zeros is an empty map. Keys are borrowed and must outlive it.
+ * Any number of threads may read a map that none is changing. */
+#pragma once
+
+#include <stddef.h>
+
+struct map {
+    struct map_slot *slots;
+    size_t count, capacity;
+};
+
+/* NULL if absent. */
+void *map_get(const struct map *map, const char *key);
+void map_put(struct map *map, const char *key, const void *value);
+void map_remove(struct map *map, const char *key);
+
+/* The same, for a table that holds the keys of many owners: a key is the pair (scope, string). */
+void *map_get_in(const struct map *map, const void *scope, const char *key);
+void map_put_in(struct map *map, const void *scope, const char *key, const void *value);
+
+void map_free(struct map *map);

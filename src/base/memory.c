@@ -1,0 +1,60 @@
+#include "base/memory.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+void out_of_memory(void)
+{
+    fputs("ckptfs: out of memory; raise the memory limit (ulimit -v) or use a larger machine\n", stderr);
+    _exit(2);
+}
+
+static void *present(void *memory)
+{
+    if (!memory)
+        out_of_memory();
+    return memory;
+}
+
+void *xmalloc(size_t size)
+{
+    return present(malloc(size ? size : 1));
+}
+
+void *xcalloc(size_t count, size_t size)
+{
+    return present(calloc(count ? count : 1, size));
+}
+
+void *xrealloc(void *old, size_t count, size_t size)
+{
+    return present(reallocarray(old, count ? count : 1, size));
+}
+
+char *xstrdup(const char *text)
+{
+    return present(strdup(text));
+}
+
+char *xstrndup(const char *text, size_t length)
+{
+    return present(strndup(text, length));
+}
+
+char *xformat(const char *format, ...)
+{
+    char *text;
+    va_list args;
+    va_start(args, format);
+    int length = vasprintf(&text, format, args);
+    va_end(args);
+    return present(length < 0 ? NULL : text);
+}
+
+void *vec_grow(void *at, size_t *capacity, size_t size)
+{
+    *capacity = *capacity ? *capacity * 2 : 4;
+    return xrealloc(at, *capacity, size);
+}

@@ -1,0 +1,39 @@
+/* Allocation that never returns NULL, and growing arrays. Sizes taken from a file are checked against limits.h
+ * first, so running out of memory is the machine's fault: the process says so and exits with status 2. */
+#pragma once
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+#define NEVER_NULL __attribute__((returns_nonnull, warn_unused_result))
+
+_Noreturn void out_of_memory(void);
+void *xmalloc(size_t size) NEVER_NULL;
+void *xcalloc(size_t count, size_t size) NEVER_NULL;
+void *xrealloc(void *old, size_t count, size_t size) NEVER_NULL;
+char *xstrdup(const char *text) NEVER_NULL;
+char *xstrndup(const char *text, size_t length) NEVER_NULL;
+char *xformat(const char *format, ...) PRINTF_LIKE(1) NEVER_NULL;
+
+/* A growing array; all zeros is an empty one. A push may move the elements. */
+#define VEC(type)               \
+    struct {                    \
+        type *at;               \
+        size_t count, capacity; \
+    }
+
+void *vec_grow(void *at, size_t *capacity, size_t size) NEVER_NULL;
+
+#define vec_push(vec, ...)                                                        \
+    do {                                                                          \
+        if ((vec)->count == (vec)->capacity)                                      \
+            (vec)->at = vec_grow((vec)->at, &(vec)->capacity, sizeof *(vec)->at); \
+        (vec)->at[(vec)->count] = (__VA_ARGS__);                                  \
+        (vec)->count++;                                                           \
+    } while (0)
+
+/* `it` points at each element in turn. */
+#define vec_each(it, vec) for (__typeof__((vec)->at + 0) it = (vec)->at; it && it < (vec)->at + (vec)->count; it++)
+#define vec_sort(vec, compare) ((vec)->count ? qsort((vec)->at, (vec)->count, sizeof *(vec)->at, compare) : (void)0)
+#define vec_free(vec) (free((vec)->at), (vec)->at = NULL, (vec)->count = (vec)->capacity = 0)

@@ -1,0 +1,31 @@
+/* A list of things to tell the user, each once: what problems.txt shows. Safe from any thread. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/map.h"
+#include "base/text.h"
+
+enum severity {
+    PROBLEM_NOTE,   /* the checkpoint is sound, but something could not be named, shown or done */
+    PROBLEM_DAMAGE, /* `check` fails on it */
+};
+
+struct problem {
+    enum severity severity;
+    char *text; /* one line, safe for a terminal */
+};
+
+struct problems {
+    pthread_mutex_t lock;
+    VEC(struct problem) list;
+    struct map seen;
+    size_t dropped;
+};
+
+void problems_init(struct problems *problems);
+void problems_free(struct problems *problems);
+/* Past ten thousand lines the oldest notes make way, so that a long-lived mount stays bounded. */
+void problems_add(struct problems *problems, enum severity severity, const char *format, ...) PRINTF_LIKE(3);
+void problems_write(struct problems *problems, struct buffer *out);
+size_t problems_count(struct problems *problems);

@@ -1,0 +1,101 @@
+#include "base/table.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "base/json.h"
+
+static void add_cell(struct table *table, struct buffer *text)
+{
+    vec_push(&table->cells, arena_strdup(&table->arena, buffer_text(text)));
+    buffer_free(text);
+}
+
+void table_text(struct table *table, const char *text, const char *also)
+{
+    struct buffer cell = {0};
+    text_escape(&cell, text ? text : "", also);
+    add_cell(table, &cell);
+}
+
+void table_int(struct table *table, int64_t number)
+{
+    struct buffer cell = {0};
+    buffer_int(&cell, number);
+    add_cell(table, &cell);
+}
+
+void table_real(struct table *table, double number)
+{
+    struct buffer cell = {0};
+    buffer_double(&cell, isnan(number) ? NAN : number);
+    add_cell(table, &cell);
+}
+
+static void write_json(const struct table *table, struct buffer *out)
+{
+    buffer_char(out, '[');
+    for (size_t i = 0; i < table->cells.count; i++) {
+        const struct column *column = &table->columns[i % table->width];
+        const char *cell = table->cells.at[i];
+        buffer_puts(out, i % table->width ? ", " : i ? ",\n  {" : "\n  {");
+        json_write_string(out, column->name);
+        buffer_puts(out, ": ");
+        if (column->type == COLUMN_TEXT)
+            json_write_string(out, cell);
+        else
+            buffer_puts(out, !*cell || strchr(cell, 'n') ? "null" : cell);
+        buffer_fill(out, '}', (i + 1) % table->width == 0);
+    }
+    buffer_puts(out, table->cells.count ? "\n]\n" : "]\n");
+}
+
+/* The header is row 0. On a terminal, six digits of a real are enough. */
+static const char *cell_at(const struct table *table, size_t i, enum table_style style, char rounded[32])
+{
+    const char *cell = i < table->width ? table->columns[i].name : table->cells.at[i - table->width];
+    if (style != TABLE_ALIGNED || i < table->width || table->columns[i % table->width].type != COLUMN_NUMBER ||
+        !strchr(cell, '.'))
+        return cell;
+    snprintf(rounded, 32, "%.6g", strtod(cell, NULL));
+    return rounded;
+}
+
+static size_t characters(const char *text)
+{
+    size_t count = 0;
+    for (; *text; text++)
+        count += (*text & 0xc0) != 0x80;
+    return count;
+}
+
+void table_write(const struct table *table, enum table_style style, struct buffer *out)
+{
+    if (style == TABLE_JSON) {
+        write_json(table, out);
+        return;
+    }
+    size_t *widths = xcalloc(table->width, sizeof *widths), total = table->cells.count + table->width;
+    char rounded[32];
+    for (size_t i = 0; style == TABLE_ALIGNED && i < total; i++) {
+        size_t length = characters(cell_at(table, i, style, rounded));
+        widths[i % table->width] = length > widths[i % table->width] ? length : widths[i % table->width];
+    }
+    for (size_t i = 0; i < total; i++) {
+        size_t column = i % table->width;
+        const char *cell = cell_at(table, i, style, rounded);
+        size_t padding = style == TABLE_ALIGNED ? widths[column] - characters(cell) : 0;
+        bool right = table->columns[column].type == COLUMN_NUMBER, last = column + 1 == table->width;
+        buffer_fill(out, ' ', right ? padding : 0);
+        buffer_puts(out, cell);
+        buffer_fill(out, ' ', right || last ? 0 : padding);
+        buffer_puts(out, last ? "\n" : style == TABLE_TSV ? "\t" : "  ");
+    }
+    free(widths);
+}
+
+void table_free(struct table *table)
+{
+    vec_free(&table->cells);
+    arena_free(&table->arena);
+}

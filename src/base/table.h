@@ -1,0 +1,30 @@
+/* A table of text cells, written as TSV, aligned for a terminal, or as JSON. */
+#pragma once
+
+#include "base/text.h"
+
+struct column {
+    const char *name;
+    enum {
+        COLUMN_TEXT,
+        COLUMN_NUMBER, /* an empty cell is null in JSON, and so is one that is not finite */
+        COLUMN_LIST,   /* such as [4,8] */
+    } type;
+};
+
+enum table_style { TABLE_TSV, TABLE_ALIGNED, TABLE_JSON };
+
+/* Set the columns, and zero the rest. Cells are added row by row. */
+struct table {
+    const struct column *columns;
+    size_t width;
+    strings cells;
+    struct arena arena;
+};
+
+/* Control characters, and the bytes of `also`, are percent-encoded. NULL is an empty cell. */
+void table_text(struct table *table, const char *text, const char *also);
+void table_int(struct table *table, int64_t number);
+void table_real(struct table *table, double number);
+void table_write(const struct table *table, enum table_style style, struct buffer *out);
+void table_free(struct table *table);

@@ -1,0 +1,183 @@
+#include "base/threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <time.h>
+
+#include "base/checked.h"
+#include "base/memory.h"
+
+enum { STACK_BYTES = 1 << 20 };
+
+struct job {
+    void (*run)(void *);
+    void *argument;
+    struct job *next;
+};
+
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    struct job *first, *last;
+    size_t threads, idle, queued;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+
+static size_t chosen_count;
+
+size_t threads_count(void)
+{
+    cpu_set_t cpus;
+    if (chosen_count)
+        return chosen_count;
+    return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? min_u64((size_t)CPU_COUNT(&cpus), MOST_THREADS) : 1;
+}
+
+void threads_set_count(size_t count)
+{
+    chosen_count = min_u64(count, MOST_THREADS);
+}
+
+static void *serve(void *unused)
+{
+    pthread_mutex_lock(&pool.lock);
+    for (;;) {
+        pool.idle++;
+        while (!pool.first)
+            pthread_cond_wait(&pool.wake, &pool.lock);
+        pool.idle--;
+        pool.queued--;
+        struct job *job = pool.first;
+        pool.first = job->next;
+        pthread_mutex_unlock(&pool.lock);
+        job->run(job->argument);
+        free(job);
+        pthread_mutex_lock(&pool.lock);
+    }
+    return unused;
+}
+
+static void add_thread(void)
+{
+    pthread_attr_t attributes;
+    pthread_t thread;
+    sigset_t all, before;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    sigfillset(&all); /* signals belong to the main thread */
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pool.threads += pthread_create(&thread, &attributes, serve, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+}
+
+int threads_submit(void (*run)(void *), void *argument)
+{
+    pthread_mutex_lock(&pool.lock);
+    if (pool.queued >= pool.idle && pool.threads < (size_t)max_i64(2 * IO_THREADS, (int64_t)threads_count()))
+        add_thread();
+    bool served = pool.threads > 0;
+    if (served) {
+        struct job *job = xmalloc(sizeof *job);
+        *job = (struct job){.run = run, .argument = argument};
+        *(pool.first ? &pool.last->next : &pool.first) = job;
+        pool.last = job;
+        pool.queued++;
+        pthread_cond_signal(&pool.wake);
+    }
+    pthread_mutex_unlock(&pool.lock);
+    return served ? 0 : -1;
+}
+
+/* The caller waits only for tasks that are running, never for a helper to start, so nesting cannot deadlock.
+ * A helper that starts late finds nothing to do; the last holder frees the loop. */
+struct loop {
+    pthread_mutex_t lock;
+    pthread_cond_t quiet;
+    parallel_task *task;
+    void *context;
+    size_t count, next, running, workers, holders, failed_index;
+    struct error err;
+};
+
+static void work_locked(struct loop *loop)
+{
+    size_t worker = loop->workers++;
+    while (loop->next < loop->count && loop->failed_index == SIZE_MAX) {
+        size_t index = loop->next++;
+        struct error err;
+        loop->running++;
+        pthread_mutex_unlock(&loop->lock);
+        int rc = loop->task(loop->context, index, worker, &err);
+        pthread_mutex_lock(&loop->lock);
+        loop->running--;
+        if (rc < 0 && index < loop->failed_index) {
+            loop->failed_index = index;
+            loop->err = err;
+        }
+    }
+    pthread_cond_signal(&loop->quiet);
+}
+
+static void leave_locked(struct loop *loop)
+{
+    bool last = --loop->holders == 0;
+    pthread_mutex_unlock(&loop->lock);
+    if (last) {
+        pthread_mutex_destroy(&loop->lock);
+        pthread_cond_destroy(&loop->quiet);
+        free(loop);
+    }
+}
+
+static void help(void *argument)
+{
+    struct loop *loop = argument;
+    pthread_mutex_lock(&loop->lock);
+    work_locked(loop);
+    leave_locked(loop);
+}
+
+int parallel_for(size_t count, size_t width, parallel_task *task, void *context, struct error *err)
+{
+    if (count < 2 || width < 2) {
+        for (size_t index = 0; index < count; index++)
+            if (task(context, index, 0, err) < 0)
+                return -1;
+        return 0;
+    }
+    struct loop *loop = xmalloc(sizeof *loop);
+    *loop = (struct loop){.task = task, .context = context, .count = count, .holders = 1, .failed_index = SIZE_MAX};
+    pthread_mutex_init(&loop->lock, NULL);
+    pthread_cond_init(&loop->quiet, NULL);
+    pthread_mutex_lock(&loop->lock);
+    while (loop->holders < min_u64(count, width) && threads_submit(help, loop) == 0)
+        loop->holders++;
+    work_locked(loop);
+    while (loop->running)
+        pthread_cond_wait(&loop->quiet, &loop->lock);
+    int rc = loop->failed_index == SIZE_MAX ? 0 : -1;
+    if (rc < 0)
+        *err = loop->err;
+    leave_locked(loop);
+    return rc;
+}
+
+static int64_t clock_ns(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+int64_t monotonic_ns(void)
+{
+    return clock_ns(CLOCK_MONOTONIC);
+}
+
+int64_t wall_clock_ns(void)
+{
+    return clock_ns(CLOCK_REALTIME);
+}
