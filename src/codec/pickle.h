@@ -1,0 +1,80 @@
+/* Python pickles, protocols 0 to 5, parsed as data. Nothing is imported and nothing is called: a call in the pickle
+ * becomes an OBJECT that records the callable and its arguments. The few calls that only spell a plain value
+ * (OrderedDict, set, torch.Size, bytes, a nested class's name) become that value. */
+#pragma once
+
+#include "base/file.h"
+
+enum value_kind {
+    VALUE_ABSENT,
+    VALUE_NONE,
+    VALUE_BOOL,
+    VALUE_INT,
+    VALUE_BIGINT,
+    VALUE_FLOAT,
+    VALUE_STRING,
+    VALUE_BYTES,
+    VALUE_TUPLE,
+    VALUE_LIST,
+    VALUE_DICT,
+    VALUE_GLOBAL,
+    VALUE_OBJECT,
+    VALUE_PERSISTENT,
+};
+
+/* Valid while its pickle lives. Values may share parts and form cycles. Every accessor takes any value and gives
+ * an absent one, NULL, 0 or false if it does not apply, so that look-ups can be chained and tested once. */
+struct value {
+    const struct pickle *pickle;
+    uint32_t ref;
+};
+
+/* Parses the pickle at the start of the window. NULL on failure. */
+struct pickle *pickle_parse(struct window window, struct error *err);
+void pickle_free(struct pickle *pickle);
+struct value pickle_root(const struct pickle *pickle);
+/* The bytes that it took up. */
+uint64_t pickle_length(const struct pickle *pickle);
+/* Every persistent id in it, reachable or not. */
+size_t pickle_persistent_count(const struct pickle *pickle);
+struct value pickle_persistent_id(const struct pickle *pickle, size_t index);
+/* For tables with a slot for each value: value_slot() is below pickle_slots(). Small integers share slot 0. */
+size_t pickle_slots(const struct pickle *pickle);
+size_t value_slot(struct value value);
+
+enum value_kind value_kind(struct value value);
+bool value_is_set(struct value value); /* neither absent nor None */
+bool value_is_true(struct value value);
+bool value_int(struct value value, int64_t *number);
+/* Also looks through a one-argument call, as an enum is pickled. */
+int64_t value_int_or(struct value value, int64_t otherwise);
+bool value_float(struct value value, double *number);
+/* NULL also for a string with a NUL inside. */
+const char *value_string(struct value value);
+/* Of a STRING, BYTES or BIGINT. */
+const char *value_bytes(struct value value, size_t *length);
+/* "module.name". */
+const char *value_global(struct value value);
+
+/* Items of a tuple or list, or pairs of a dict. An object counts as the list or dict that it derives from. */
+size_t value_length(struct value value);
+bool value_is_dict(struct value value);
+bool value_is_sequence(struct value value);
+/* An item, or a pair's value. */
+struct value value_at(struct value value, size_t index);
+struct value value_key(struct value value, size_t index);
+/* Linear in the size of the dict. */
+struct value value_get(struct value dict, const char *key);
+struct value value_get_int(struct value dict, int64_t key);
+/* The count of a sequence of at most `most` integers, or -1. */
+int value_ints(struct value value, int64_t *numbers, int most);
+
+/* The "module.name" of an object's callable; and whether its last part is `name`. */
+const char *value_class(struct value object);
+bool value_is_a(struct value object, const char *name);
+/* An object's arguments, or a persistent id. */
+struct value value_arguments(struct value object);
+struct value value_state(struct value object);
+/* A field of a state, which is a dict or a pair of dicts (for slots). */
+struct value state_field(struct value state, const char *name);
+struct value value_field(struct value object, const char *name);

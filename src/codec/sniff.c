@@ -1,0 +1,59 @@
+#include "codec/sniff.h"
+
+#include "base/checked.h"
+#include "base/limits.h"
+#include "base/text.h"
+
+enum { HEAD_BYTES = 64, TAIL_BYTES = 64 };
+
+static const char LEGACY_MAGIC[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+static const struct {
+    const char *start, *explanation;
+} ACCIDENTS[] = {
+    {"version https://git-lfs", "is a Git LFS pointer, not the data; run `git lfs pull`"},
+    {"/annex/objects/", "is a git-annex pointer, not the data; run `git annex get`"},
+    {"<!doctype", "is an HTML page, probably a server's error; download it again"},
+    {"<html", "is an HTML page, probably a server's error; download it again"},
+    {"<?xml", "is an XML page, probably a server's error; download it again"},
+    {"<error", "is an XML page, probably a server's error; download it again"},
+    {"{\"error", "is a server's error message; download it again"},
+    {"entry not found", "is a server's error message; download it again"},
+    {"\x1f\x8b", "is compressed with gzip; unpack it first"},
+};
+
+enum content sniff_content(struct window window)
+{
+    uint8_t head[HEAD_BYTES] = {0};
+    struct error ignored;
+    if (window_read(window, 0, head, min_u64(window.length, sizeof head), &ignored) < 0)
+        return CONTENT_OTHER;
+    if (memcmp(head, "PK\3\4", 4) == 0 && head[8] != '{')
+        return CONTENT_ZIP;
+    if (head[8] == '{' && load_le(head, 8) < 4 * GiB)
+        return CONTENT_SAFETENSORS;
+    if (head[0] != 0x80 || head[1] < 2 || head[1] > 5)
+        return CONTENT_OTHER;
+    return memmem(head, 24, LEGACY_MAGIC, sizeof LEGACY_MAGIC - 1) ? CONTENT_LEGACY_TORCH : CONTENT_PICKLE;
+}
+
+int sniff_explain(struct window window, struct error *err)
+{
+    static const char zeros[TAIL_BYTES];
+    const char *name = window.file->name;
+    char head[HEAD_BYTES + 1] = "", tail[TAIL_BYTES];
+    size_t last = min_u64(window.length, sizeof tail);
+    if (err->code == ELOOP || window_read(window, 0, head, min_u64(window.length, HEAD_BYTES), err) < 0 ||
+        window_read(window, window.length - last, tail, last, err) < 0)
+        return -1;
+    if (window.length == 0)
+        return fail(err, EIO, "%s: is empty, as an interrupted save or copy leaves it; restore it from a copy", name);
+    const char *text = head + strspn(head, " \t\r\n\xef\xbb\xbf");
+    for (size_t i = 0; i < COUNT_OF(ACCIDENTS); i++)
+        if (strncasecmp(text, ACCIDENTS[i].start, strlen(ACCIDENTS[i].start)) == 0)
+            return fail(err, EIO, "%s: %s", name, ACCIDENTS[i].explanation);
+    if (memcmp(tail, zeros, last) == 0)
+        return fail(err, EIO, "%s: ends in zeros, as a crash or an unfinished copy leaves it; restore it from a copy",
+                    name);
+    return -1;
+}
