@@ -1,0 +1,112 @@
+#include "tensor/kernels.h"
+
+#include <math.h>
+
+#include "base/checked.h"
+
+#define FLOAT_INFINITY 0x7f800000U
+#define FLOAT_QUIET_NAN 0x7fc00000U
+enum { FLOAT_MANTISSA = 23, FLOAT_BIAS = 127 };
+
+static const struct minifloat HALF = {5, 10, 15, STYLE_IEEE};
+
+static float float_of(uint32_t bits)
+{
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
+}
+
+float minifloat_decode(const struct minifloat *format, uint32_t code)
+{
+    int width = format->exponent_bits + format->mantissa_bits, spare = FLOAT_MANTISSA - format->mantissa_bits;
+    uint32_t top = (1U << width) - 1, magnitude = code & top, sign = code >> width << 31;
+    uint32_t exponent = magnitude >> format->mantissa_bits, mantissa = code & ((1U << format->mantissa_bits) - 1);
+    if (format->style == STYLE_IEEE && exponent == top >> format->mantissa_bits)
+        return float_of(sign | (mantissa ? FLOAT_QUIET_NAN | mantissa << spare : FLOAT_INFINITY));
+    if (format->style == STYLE_FINITE ? magnitude == top : format->style == STYLE_ONE_ZERO && code == top + 1)
+        return float_of(sign | FLOAT_QUIET_NAN);
+    if (exponent == 0 && format->mantissa_bits) {
+        float tiny = ldexpf((float)mantissa, 1 - format->bias - format->mantissa_bits);
+        return sign ? -tiny : tiny;
+    }
+    if (exponent == 0) /* a format of pure powers of two has no zero */
+        return ldexpf(1, -format->bias);
+    return float_of(sign | (exponent + FLOAT_BIAS - (uint32_t)format->bias) << FLOAT_MANTISSA | mantissa << spare);
+}
+
+uint32_t minifloat_encode(const struct minifloat *format, float number)
+{
+    int width = format->exponent_bits + format->mantissa_bits, spare = FLOAT_MANTISSA - format->mantissa_bits;
+    uint32_t bits = (uint32_t)load_le(&number, sizeof number), magnitude = bits & INT32_MAX, sign = bits >> 31 << width;
+    uint32_t top = (1U << width) - 1, infinity = top >> format->mantissa_bits << format->mantissa_bits;
+
+    /* Round the significand at the place that the target keeps; a carry runs on into the exponent by itself. */
+    int exponent = (int)(magnitude >> FLOAT_MANTISSA) - FLOAT_BIAS + format->bias;
+    int shift = (int)min_i64(spare + (exponent < 1 ? 1 - exponent : 0), FLOAT_MANTISSA + 2);
+    uint32_t significand = (magnitude & ((1U << FLOAT_MANTISSA) - 1)) | 1U << FLOAT_MANTISSA;
+    uint32_t code = (significand + (1U << (shift - 1)) - 1 + (significand >> shift & 1)) >> shift;
+    code += exponent < 1 ? 0 : (uint32_t)(exponent - 1) << format->mantissa_bits;
+
+    if (format->style == STYLE_ONE_ZERO)
+        return code > top ? top + 1 : code ? sign | code : 0;
+    if (format->style == STYLE_FINITE)
+        return sign | (magnitude > FLOAT_INFINITY ? top : (uint32_t)min_u64(code, top - 1));
+    if (magnitude > FLOAT_INFINITY) /* a half keeps the payload, as the processor's instruction does */
+        return sign | (width < 8 ? top : (magnitude | FLOAT_QUIET_NAN) >> spare & top);
+    return sign | (uint32_t)min_u64(code, infinity);
+}
+
+static void bfloat16_to_float(void *out, const void *in, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = (uint32_t)load_le((const char *)in + 2 * i, 2) << 16;
+        memcpy((char *)out + 4 * i, &bits, 4);
+    }
+}
+
+static void float_to_bfloat16(void *out, const void *in, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = (uint32_t)load_le((const char *)in + 4 * i, 4);
+        bits = ((bits & INT32_MAX) > FLOAT_INFINITY ? FLOAT_QUIET_NAN : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        memcpy((char *)out + 2 * i, &bits, 2);
+    }
+}
+
+static void half_to_float(void *out, const void *in, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        float number = minifloat_decode(&HALF, (uint32_t)load_le((const char *)in + 2 * i, 2));
+        memcpy((char *)out + 4 * i, &number, 4);
+    }
+}
+
+static void float_to_half(void *out, const void *in, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint32_t code = minifloat_encode(&HALF, float_of((uint32_t)load_le((const char *)in + 4 * i, 4)));
+        memcpy((char *)out + 2 * i, &code, 2);
+    }
+}
+
+static void add_floats(struct lanes *lanes, const float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        double value = values[i];
+        lanes->sum[i % LANES] += value;
+        lanes->squares[i % LANES] += value * value;
+        lanes->min = values[i] < lanes->min ? values[i] : lanes->min;
+        lanes->max = values[i] > lanes->max ? values[i] : lanes->max;
+        lanes->zeros += value == 0;
+    }
+}
+
+const struct kernels PORTABLE_KERNELS = {bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half,
+                                         add_floats};
+
+const struct kernels *best_kernels(void)
+{
+    const struct kernels *fast = avx2_kernels();
+    return fast ? fast : &PORTABLE_KERNELS;
+}

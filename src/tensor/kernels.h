@@ -1,0 +1,41 @@
+/* The inner loops of casts and statistics. Every set gives the same bits as the portable one. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Element i is added to lane i % LANES, so that the order of additions is the same on any processor. */
+enum { LANES = 8 };
+
+struct lanes {
+    double sum[LANES], squares[LANES];
+    float min, max;
+    uint32_t zeros;
+};
+
+typedef void cast_kernel(void *out, const void *in, size_t count);
+
+struct kernels {
+    cast_kernel *bfloat16_to_float, *float_to_bfloat16, *half_to_float, *float_to_half;
+    /* `count` is a multiple of LANES. If any value is not finite, neither is some sum, and the rest is void. */
+    void (*add_floats)(struct lanes *lanes, const float *values, size_t count);
+};
+
+extern const struct kernels PORTABLE_KERNELS;
+/* NULL where the processor lacks AVX2 or F16C. */
+const struct kernels *avx2_kernels(void);
+const struct kernels *best_kernels(void);
+
+/* A binary float narrower than float32. */
+struct minifloat {
+    int exponent_bits, mantissa_bits, bias;
+    enum {
+        STYLE_IEEE,     /* infinities and NaNs at the top exponent */
+        STYLE_FINITE,   /* the top code alone is NaN; overflow saturates */
+        STYLE_ONE_ZERO, /* the code of -0 is NaN; overflow gives NaN */
+    } style;
+};
+
+float minifloat_decode(const struct minifloat *format, uint32_t code);
+uint32_t minifloat_encode(const struct minifloat *format, float number);

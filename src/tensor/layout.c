@@ -1,0 +1,293 @@
+#include "tensor/layout.h"
+
+#include "base/checked.h"
+#include "base/threads.h"
+
+/* Past this many blocks that no cut separates, a layout is no sharding, and all of them count as overlapping. */
+enum { MOST_TANGLED = 2048 };
+
+struct block {
+    const int64_t *start, *size;
+    struct piece *piece;
+    int64_t reach; /* the furthest end, on the layer's axis, of this block and those before it */
+};
+
+/* The blocks of one copy, sorted along the axis that tells them apart best. */
+struct layer {
+    struct block *blocks;
+    size_t count;
+    int axis;
+};
+
+struct layout {
+    int ndim;
+    VEC(struct block) blocks;
+    VEC(struct layer) layers;
+    struct arena arena;
+};
+
+static void add_blocks(struct layout *layout, struct piece *piece)
+{
+    if (piece_count(piece, layout->ndim) == 0)
+        return;
+    if (piece->flat_count < 0) {
+        vec_push(&layout->blocks, (struct block){piece->start, piece->size, piece});
+        return;
+    }
+    struct box box = piece_box(piece, layout->ndim), parts[MAX_RANGE_BOXES];
+    size_t bytes = (size_t)layout->ndim * sizeof(int64_t);
+    int count = box_split_range(&box, piece->flat_start, piece->flat_count, parts);
+    for (int i = 0; i < count; i++)
+        vec_push(&layout->blocks, (struct block){arena_copy(&layout->arena, parts[i].start, bytes),
+                                                 arena_copy(&layout->arena, parts[i].size, bytes), piece});
+}
+
+static int compare_copies(const void *a, const void *b, void *unused)
+{
+    (void)unused;
+    return compare_i64(((const struct block *)a)->piece->copy, ((const struct block *)b)->piece->copy);
+}
+
+static int compare_starts(const void *a, const void *b, void *axis)
+{
+    return compare_i64(((const struct block *)a)->start[*(int *)axis], ((const struct block *)b)->start[*(int *)axis]);
+}
+
+static void sort_blocks(struct block *blocks, size_t count, int (*compare)(const void *, const void *, void *),
+                        int axis)
+{
+    for (size_t i = 1; i < count; i++) { /* writers mostly list them in order already */
+        if (compare(&blocks[i - 1], &blocks[i], &axis) > 0) {
+            qsort_r(blocks, count, sizeof *blocks, compare, &axis);
+            return;
+        }
+    }
+}
+
+static struct layout *split_into_layers(const struct tensor *tensor)
+{
+    struct layout *layout = xcalloc(1, sizeof *layout);
+    layout->ndim = tensor->shape.ndim;
+    vec_each (piece, &tensor->pieces)
+        add_blocks(layout, piece);
+    sort_blocks(layout->blocks.at, layout->blocks.count, compare_copies, 0);
+    vec_each (block, &layout->blocks) {
+        if (block == layout->blocks.at || block->piece->copy != block[-1].piece->copy)
+            vec_push(&layout->layers, (struct layer){.blocks = block});
+        layout->layers.at[layout->layers.count - 1].count++;
+    }
+    return layout;
+}
+
+/* The axis on which a slice meets the fewest blocks. */
+static int choose_axis(const struct layer *layer, const struct shape *shape)
+{
+    int best = 0;
+    double fewest = 0;
+    for (int axis = 0; axis < shape->ndim; axis++) {
+        double met = 0;
+        for (size_t i = 0; i < layer->count; i++)
+            met += (double)layer->blocks[i].size[axis] / (double)shape->dim[axis];
+        if (axis == 0 || met < fewest) {
+            best = axis;
+            fewest = met;
+        }
+    }
+    return best;
+}
+
+struct layout *layout_build(const struct tensor *tensor)
+{
+    struct layout *layout = split_into_layers(tensor);
+    for (size_t k = 0; layout->ndim && k < layout->layers.count; k++) {
+        struct layer *layer = &layout->layers.at[k];
+        int axis = layer->axis = choose_axis(layer, &tensor->shape);
+        int64_t reach = 0;
+        sort_blocks(layer->blocks, layer->count, compare_starts, axis);
+        for (struct block *block = layer->blocks; block < layer->blocks + layer->count; block++)
+            block->reach = reach = max_i64(reach, block->start[axis] + block->size[axis]);
+    }
+    return layout;
+}
+
+void layout_free(struct layout *layout)
+{
+    if (!layout)
+        return;
+    vec_free(&layout->blocks);
+    vec_free(&layout->layers);
+    arena_free(&layout->arena);
+    free(layout);
+}
+
+struct meeting {
+    const struct block *block;
+    struct error *failure;
+};
+
+struct want {
+    struct box box;
+    size_t layer;
+    bool after_failure;
+};
+
+struct cover {
+    struct want want;
+    VEC(struct meeting) meetings;
+    VEC(struct want) pending;
+    piece_visitor *visit;
+    void *context;
+};
+
+/* Returns how many elements of the wanted box the layer holds. */
+static int64_t find_meetings(struct cover *cover, const struct layer *layer)
+{
+    const struct box *box = &cover->want.box;
+    size_t low = 0, high = box->ndim ? layer->count : 0;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (layer->blocks[middle].reach > box->start[layer->axis])
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    int64_t held = 0;
+    cover->meetings.count = 0;
+    for (const struct block *block = layer->blocks + low; block < layer->blocks + layer->count; block++) {
+        struct box part;
+        if (box->ndim && block->start[layer->axis] >= box->start[layer->axis] + box->size[layer->axis])
+            break;
+        if (box_intersect(box, block->start, block->size, &part)) {
+            vec_push(&cover->meetings, (struct meeting){block});
+            held += volume(part.size, part.ndim);
+        }
+    }
+    return held;
+}
+
+static int visit_meeting(void *context, size_t index, size_t worker, struct error *err)
+{
+    (void)worker;
+    struct cover *cover = context;
+    struct meeting *meeting = &cover->meetings.at[index];
+    struct box part;
+    box_intersect(&cover->want.box, meeting->block->start, meeting->block->size, &part);
+    if (cover->visit(cover->context, meeting->block->piece, &part, err) < 0)
+        meeting->failure = memcpy(xmalloc(sizeof *err), err, sizeof *err);
+    return 0;
+}
+
+static void want_holes(struct cover *cover)
+{
+    boxes holes = {0};
+    vec_push(&holes, cover->want.box);
+    vec_each (meeting, &cover->meetings) {
+        struct box held = box_of(meeting->block->start, meeting->block->size, cover->want.box.ndim);
+        boxes_subtract(&holes, &held);
+    }
+    vec_each (hole, &holes)
+        vec_push(&cover->pending, (struct want){*hole, cover->want.layer + 1, cover->want.after_failure});
+    vec_free(&holes);
+}
+
+static int report_gap(const struct want *want, struct error *err)
+{
+    if (want->after_failure)
+        return -1;
+    return fail(err, EIO, "no shard holds some of the elements at %s + %s; a rank's file may be lost",
+                ints_text(want->box.start, want->box.ndim).text, ints_text(want->box.size, want->box.ndim).text);
+}
+
+static int serve_want(struct cover *cover, const struct layout *layout, size_t width, struct error *err)
+{
+    const struct want *want = &cover->want;
+    if (want->layer >= layout->layers.count)
+        return report_gap(want, err);
+    bool last = want->layer + 1 == layout->layers.count;
+    if (find_meetings(cover, &layout->layers.at[want->layer]) < volume(want->box.size, want->box.ndim)) {
+        if (last)
+            return report_gap(want, err);
+        want_holes(cover);
+    }
+    struct error unused;
+    int rc = parallel_for(cover->meetings.count, width, visit_meeting, cover, &unused);
+    vec_each (meeting, &cover->meetings) {
+        if (!meeting->failure)
+            continue;
+        if (rc == 0 && !want->after_failure)
+            *err = *meeting->failure;
+        free(meeting->failure);
+        struct want again = {.layer = want->layer + 1, .after_failure = true};
+        box_intersect(&want->box, meeting->block->start, meeting->block->size, &again.box);
+        if (last || meeting->block->piece->source.final)
+            rc = -1;
+        else
+            vec_push(&cover->pending, again);
+    }
+    return rc;
+}
+
+int layout_cover(const struct layout *layout, const struct box *box, size_t width, piece_visitor *visit, void *context,
+                 struct error *err)
+{
+    if (volume(box->size, box->ndim) == 0)
+        return 0;
+    struct cover cover = {.want = {*box}, .visit = visit, .context = context};
+    int rc;
+    while ((rc = serve_want(&cover, layout, width, err)) == 0 && cover.pending.count)
+        cover.want = cover.pending.at[--cover.pending.count];
+    vec_free(&cover.meetings);
+    vec_free(&cover.pending);
+    return rc;
+}
+
+struct search {
+    int ndim;
+    void (*found)(void *context, struct piece *, struct piece *);
+    void *context;
+};
+
+static void compare_pairs(const struct search *search, const struct block *blocks, size_t count)
+{
+    for (size_t i = 1; i < count; i++) {
+        struct box box = box_of(blocks[i].start, blocks[i].size, search->ndim), shared;
+        if (count > MOST_TANGLED)
+            search->found(search->context, blocks[i - 1].piece, blocks[i].piece);
+        for (size_t j = 0; count <= MOST_TANGLED && j < i; j++)
+            if (box_intersect(&box, blocks[j].start, blocks[j].size, &shared))
+                search->found(search->context, blocks[j].piece, blocks[i].piece);
+    }
+}
+
+/* Shardings are made of straight cuts. Splitting at those, axis after axis, leaves only true tangles to compare. */
+static void separate(const struct search *search, struct block *blocks, size_t count, int first_axis, int depth)
+{
+    for (int tried = 0; count > 1 && tried < search->ndim && depth < MAX_NESTING; tried++) {
+        int axis = (first_axis + tried) % search->ndim;
+        sort_blocks(blocks, count, compare_starts, axis);
+        size_t group = 0;
+        int64_t reach = 0;
+        for (size_t i = 0; i < count; i++) {
+            if (i > 0 && blocks[i].start[axis] >= reach) {
+                separate(search, blocks + group, i - group, axis + 1, depth + 1);
+                group = i;
+            }
+            reach = max_i64(reach, blocks[i].start[axis] + blocks[i].size[axis]);
+        }
+        if (group > 0) {
+            separate(search, blocks + group, count - group, axis + 1, depth + 1);
+            return;
+        }
+    }
+    compare_pairs(search, blocks, count);
+}
+
+void layout_find_overlaps(const struct tensor *tensor, void (*found)(void *context, struct piece *, struct piece *),
+                          void *context)
+{
+    struct search search = {tensor->shape.ndim, found, context};
+    struct layout *layout = split_into_layers(tensor);
+    vec_each (layer, &layout->layers)
+        separate(&search, layer->blocks, layer->count, 0, 0);
+    layout_free(layout);
+}

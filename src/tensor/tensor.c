@@ -1,0 +1,118 @@
+#include "tensor/tensor.h"
+
+#include <inttypes.h>
+
+#include "base/checked.h"
+#include "tensor/layout.h"
+
+void tensor_init(struct tensor *tensor, enum dtype dtype, const struct shape *shape)
+{
+    *tensor = (struct tensor){.dtype = dtype, .shape = *shape};
+}
+
+void tensor_release(struct tensor *tensor)
+{
+    vec_each (piece, &tensor->pieces)
+        free(piece->located);
+    vec_free(&tensor->pieces);
+    layout_free(tensor->layout);
+    tensor->layout = NULL;
+}
+
+struct piece *tensor_add_piece(struct tensor *tensor, struct arena *arena, const struct box *box, struct source source,
+                               int rank)
+{
+    int64_t *numbers = arena_alloc(arena, 2 * (size_t)box->ndim, sizeof *numbers);
+    for (int axis = 0; axis < box->ndim; axis++) {
+        numbers[axis] = box->start[axis];
+        numbers[box->ndim + axis] = box->size[axis];
+    }
+    vec_push(&tensor->pieces, (struct piece){numbers, numbers + box->ndim, 0, -1, rank, 0, source});
+    return &tensor->pieces.at[tensor->pieces.count - 1];
+}
+
+struct source source_of_array(const struct array *array, struct arena *arena)
+{
+    struct source source = {
+        .kind = array->lost ? SOURCE_LOST : SOURCE_WINDOW,
+        .packing = (uint8_t)array->storage.packing,
+        .fixes = (uint8_t)array->fixes,
+        .window = array->storage.window,
+        .most = array->storage.packing ? array->storage.most : 0,
+        .skip = array->skip,
+    };
+    int64_t plain[MAX_AXES];
+    contiguous_strides(array->shape.dim, array->shape.ndim, plain);
+    for (int axis = 0; axis < array->shape.ndim && !source.strides; axis++)
+        if (array->shape.dim[axis] > 1 && array->strides[axis] != plain[axis])
+            source.strides = arena_copy(arena, array->strides, (size_t)array->shape.ndim * sizeof(int64_t));
+    return source;
+}
+
+struct source source_of_constant(const void *value, enum dtype dtype)
+{
+    struct source source = {.kind = SOURCE_CONSTANT};
+    memcpy(source.constant, value, dtype_size(dtype));
+    return source;
+}
+
+int tensor_pieces(struct tensor *tensor, struct error *err)
+{
+    static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+    if (tensor->layout)
+        return 0;
+    int rc = 0;
+    pthread_mutex_lock(&loading);
+    if (!tensor->layout && tensor->load)
+        rc = tensor->load(tensor->load_context, tensor, err);
+    if (!tensor->layout && rc == 0)
+        tensor->layout = layout_build(tensor);
+    pthread_mutex_unlock(&loading);
+    return rc;
+}
+
+uint64_t tensor_bytes(const struct tensor *tensor)
+{
+    return (uint64_t)shape_count(&tensor->shape) * dtype_size(tensor->dtype);
+}
+
+int64_t piece_count(const struct piece *piece, int ndim)
+{
+    return piece->flat_count < 0 ? volume(piece->size, ndim) : piece->flat_count;
+}
+
+struct box piece_box(const struct piece *piece, int ndim)
+{
+    return box_of(piece->start, piece->size, ndim);
+}
+
+struct file *piece_file(const struct piece *piece)
+{
+    return piece->source.kind == SOURCE_CONSTANT || piece->source.kind == SOURCE_TENSOR ? NULL
+                                                                                        : piece->source.window.file;
+}
+
+int piece_check(const struct piece *piece, const struct tensor *tensor, struct error *err)
+{
+    const struct file *file = piece_file(piece);
+    const struct source *source = &piece->source;
+    if (!file || piece_count(piece, tensor->shape.ndim) == 0)
+        return 0;
+    if (file_check(file, err) < 0)
+        return -1;
+    if (source->kind == SOURCE_LOST)
+        return fail(err, EIO, "%s: its shard is lost or does not fit; restore the file from a copy", file->name);
+    if (!file->adopted && !range_fits(source->window.offset, source->window.length, (uint64_t)file->stamp.size))
+        return fail(err, EIO, "%s: is cut short at %" PRId64 " bytes; restore it from a copy", file->name,
+                    file->stamp.size);
+    return 0;
+}
+
+void tensor_of_piece(struct tensor *part, struct arena *arena, const struct tensor *whole, const struct piece *piece)
+{
+    struct shape shape =
+        piece->flat_count < 0 ? shape_of(piece->size, whole->shape.ndim) : shape_of(&piece->flat_count, 1);
+    struct box box = box_whole(&shape);
+    tensor_init(part, whole->dtype, &shape);
+    tensor_add_piece(part, arena, &box, piece->source, piece->rank);
+}
