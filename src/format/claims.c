@@ -1,0 +1,289 @@
+#include "format/claims.h"
+
+#include "base/checked.h"
+#include "tensor/region.h"
+
+enum { COMPARE_BYTES = 64 << 10 };
+
+struct claim {
+    int rank, ndim;
+    enum placement placement;
+    enum dtype dtype;
+    uint32_t crc;
+    int64_t *whole, *start, *size;
+    struct source source;
+    json_t *value; /* if set, the rest is not */
+};
+
+struct claims {
+    VEC(struct claim) list;
+};
+
+static void add_claim(struct item *item, struct claim claim)
+{
+    if (!item->claims)
+        item->claims = xcalloc(1, sizeof *item->claims);
+    vec_push(&item->claims->list, claim);
+}
+
+void claim_array(struct saved *saved, struct item *item, int rank, const struct array *array, enum placement placement,
+                 const struct shape *whole, const int64_t *start)
+{
+    int ndim = array->shape.ndim;
+    struct claim claim = {rank, ndim, placement, array->dtype, array->crc};
+    claim.whole = arena_alloc(&saved->arena, 3 * (size_t)ndim, sizeof(int64_t));
+    claim.start = claim.whole + ndim;
+    claim.size = claim.start + ndim;
+    for (int axis = 0; axis < ndim; axis++) {
+        claim.size[axis] = array->shape.dim[axis];
+        claim.whole[axis] = whole ? whole->dim[axis] : claim.size[axis];
+        claim.start[axis] = start ? start[axis] : 0;
+    }
+    claim.source = source_of_array(array, &saved->arena);
+    saved->piece_count++;
+    add_claim(item, claim);
+}
+
+void claim_value(struct saved *saved, struct item *item, int rank, json_t *value)
+{
+    json_t *first = item->claims ? item->claims->list.at[0].value : NULL;
+    if (first && json_equal(first, value)) { /* keep one, so that later tests are of pointers */
+        json_decref(value);
+        value = json_incref(first);
+    }
+    saved->piece_count++;
+    add_claim(item, (struct claim){.rank = rank, .value = value});
+}
+
+void claims_drop(struct item *item)
+{
+    if (!item->claims)
+        return;
+    vec_each (claim, &item->claims->list)
+        json_decref(claim->value);
+    vec_free(&item->claims->list);
+    free(item->claims);
+    item->claims = NULL;
+}
+
+bool claims_prefer_file(struct item *item, const struct file *file)
+{
+    if (!item->claims || item->claims->list.at[0].value)
+        return true;
+    vec_each (claim, &item->claims->list) {
+        if (!claim->value && claim->source.window.file == file) {
+            struct claim kept = *claim;
+            claims_drop(item);
+            add_claim(item, kept);
+            return true;
+        }
+    }
+    return false;
+}
+
+void claims_infer_whole(struct item *item, bool certain)
+{
+    struct shape whole = {.ndim = item->claims->list.at[0].ndim};
+    vec_each (claim, &item->claims->list)
+        for (int axis = 0; axis < claim->ndim; axis++)
+            whole.dim[axis] = max_i64(whole.dim[axis], claim->start[axis] + claim->size[axis]);
+    vec_each (claim, &item->claims->list) {
+        memcpy(claim->whole, whole.dim, (size_t)claim->ndim * sizeof(int64_t));
+        if (!certain || !shape_is_sane(&whole))
+            claim->placement = PLACED_UNKNOWN;
+    }
+}
+
+bool tensors_agree(struct tensor *a, struct tensor *b)
+{
+    if (a->dtype != b->dtype || !shape_equal(&a->shape, &b->shape))
+        return false;
+    struct region ours = region_whole(a), theirs = region_whole(b);
+    struct error ignored;
+    char *blocks = xcalloc(2, COMPARE_BYTES);
+    bool same = true;
+    for (uint64_t at = 0, total = tensor_bytes(a); same && at < total; at += COMPARE_BYTES) {
+        size_t length = min_u64(COMPARE_BYTES, total - at);
+        if (region_read(&ours, a->dtype, at, length, blocks, &ignored) < 0 ||
+            region_read(&theirs, a->dtype, at, length, blocks + COMPARE_BYTES, &ignored) < 0)
+            break;
+        same = memcmp(blocks, blocks + COMPARE_BYTES, length) == 0;
+    }
+    free(blocks);
+    return same;
+}
+
+bool name_is_rank_local(const char *name)
+{
+    static const char *const names[] = {"*running_mean", "*running_var", "*num_batches_tracked", NULL};
+    return text_matches_any(name, names);
+}
+
+static void local_tensor(struct tensor *tensor, struct arena *arena, const struct claim *claim)
+{
+    struct shape shape = shape_of(claim->size, claim->ndim);
+    struct box box = box_whole(&shape);
+    tensor_init(tensor, claim->dtype, &shape);
+    tensor_add_piece(tensor, arena, &box, claim->source, claim->rank);
+}
+
+/* Equal CRCs settle it without reading any data, which is the usual case. */
+static bool replicas_agree(const struct claim *a, const struct claim *b)
+{
+    const struct source *ours = &a->source, *theirs = &b->source;
+    bool same_view = ours->skip == theirs->skip && ours->fixes == theirs->fixes && !ours->strides == !theirs->strides &&
+                     (!ours->strides || memcmp(ours->strides, theirs->strides, (size_t)a->ndim * sizeof(int64_t)) == 0);
+    if (a->crc && a->crc == b->crc && same_view)
+        return true;
+    struct arena arena = {0};
+    struct tensor first, second;
+    local_tensor(&first, &arena, a);
+    local_tensor(&second, &arena, b);
+    bool same = tensors_agree(&first, &second);
+    tensor_release(&first);
+    tensor_release(&second);
+    arena_free(&arena);
+    return same;
+}
+
+static int compare_boxes(const struct claim *a, const struct claim *b)
+{
+    return memcmp(a->start, b->start, 2 * (size_t)a->ndim * sizeof(int64_t));
+}
+
+static int compare_claims(const void *a, const void *b)
+{
+    int order = compare_boxes(a, b);
+    return order ? order : compare_i64(((const struct claim *)a)->rank, ((const struct claim *)b)->rank);
+}
+
+enum verdict { VERDICT_ONE, VERDICT_DIFFER, VERDICT_UNPLACED };
+
+static enum verdict judge(struct claims *claims)
+{
+    const struct claim first = claims->list.at[0];
+    vec_each (claim, &claims->list) {
+        if (claim->value != first.value)
+            return VERDICT_DIFFER;
+        if (claim->placement == PLACED_UNKNOWN)
+            return VERDICT_UNPLACED;
+        if (!claim->value && (claim->dtype != first.dtype || claim->ndim != first.ndim ||
+                              memcmp(claim->whole, first.whole, (size_t)first.ndim * sizeof(int64_t)) != 0))
+            return VERDICT_DIFFER;
+    }
+    if (first.value)
+        return VERDICT_ONE;
+    vec_sort(&claims->list, compare_claims);
+    for (const struct claim *claim = claims->list.at + 1; claim < claims->list.at + claims->list.count; claim++)
+        if (compare_boxes(claim - 1, claim) == 0 && !replicas_agree(claim - 1, claim))
+            return VERDICT_DIFFER;
+    return VERDICT_ONE;
+}
+
+static void unite(struct saved *saved, struct item *item, size_t count)
+{
+    const struct claim *claims = item->claims->list.at;
+    if (claims->value) {
+        item->value = json_incref(claims->value);
+        return;
+    }
+    struct shape whole = shape_of(claims->whole, claims->ndim);
+    item->tensor = saved_new_tensor(saved, claims->dtype, &whole);
+    item->sharded = claims->placement == PLACED_SHARD;
+    for (const struct claim *claim = claims; claim < claims + count; claim++)
+        vec_push(&item->tensor->pieces,
+                 (struct piece){claim->start, claim->size, 0, -1, claim->rank, 0, claim->source});
+}
+
+static struct item *mirror(struct saved *saved, struct item *root, const struct item *item)
+{
+    return item->parent ? saved_child(saved, mirror(saved, root, item->parent), item->name) : root;
+}
+
+static void show_by_rank(struct saved *saved, struct part *side, const struct item *item)
+{
+    vec_each (claim, &item->claims->list) {
+        struct item *root = saved_child(saved, side->root, arena_format(&saved->arena, "rank%d", claim->rank));
+        struct item *copy = item->parent ? saved_new_child(saved, mirror(saved, root, item->parent), item->name) : root;
+        if (claim->value) {
+            json_decref(copy->value);
+            copy->value = json_incref(claim->value);
+        } else {
+            copy->tensor = saved_new_tensor(saved, claim->dtype, &(struct shape){0});
+            local_tensor(copy->tensor, &saved->arena, claim);
+        }
+    }
+}
+
+struct case_file {
+    struct item *item;
+    enum verdict verdict;
+};
+
+struct hearing {
+    VEC(struct case_file) cases;
+    bool has_shards, whole_tensors_differ;
+};
+
+static void hear(struct hearing *hearing, struct item *item)
+{
+    if (item->claims) {
+        enum verdict verdict = judge(item->claims);
+        const struct claim *first = item->claims->list.at;
+        hearing->has_shards |= !first->value && first->placement != PLACED_WHOLE;
+        hearing->whole_tensors_differ |=
+            verdict == VERDICT_DIFFER && first->ndim > 0 && !name_is_rank_local(item->name);
+        vec_push(&hearing->cases, (struct case_file){item, verdict});
+    }
+    item_each (child, item)
+        hear(hearing, child);
+}
+
+static void explain(struct saved *saved, const struct part *part, const struct case_file *file)
+{
+    struct buffer name = {0};
+    item_dotted(file->item, NULL, &name);
+    if (file->verdict == VERDICT_UNPLACED)
+        problems_add(saved->problems, PROBLEM_NOTE,
+                     "%s: the files do not say where each rank's part of %s lies, so the parts are under extra/",
+                     part->label, buffer_text(&name));
+    else
+        problems_add(saved->problems, PROBLEM_DAMAGE, "%s: the ranks' copies of %s disagree, so each is under extra/",
+                     part->label, buffer_text(&name));
+    buffer_free(&name);
+}
+
+void claims_settle(struct saved *saved, struct part *part, int64_t ranks)
+{
+    struct hearing hearing = {0};
+    struct part *side = NULL;
+    hear(&hearing, part->root);
+    /* Without any record of a cut, differing tensors are shards of an unknown one; and then so may be those that
+     * agree, such as a bias that is still zero. */
+    bool matters = part->role != PART_SIDE, unrecorded = matters && ranks > 1 && !hearing.has_shards;
+    bool all_unplaced = false;
+    vec_each (file, &hearing.cases) {
+        const struct claims *claims = file->item->claims;
+        const struct claim *first = claims->list.at;
+        bool uncut = first->value || first->ndim == 0;
+        bool doubtful =
+            unrecorded && !uncut && (hearing.whole_tensors_differ || (part->incomplete && claims->list.count == 1));
+        bool first_stands =
+            matters && (first->value || name_is_rank_local(file->item->name)) && file->verdict == VERDICT_DIFFER;
+        all_unplaced |= doubtful;
+        if (!doubtful && (file->verdict == VERDICT_ONE || first_stands))
+            unite(saved, file->item, first_stands ? 1 : claims->list.count);
+        if (doubtful || file->verdict != VERDICT_ONE)
+            show_by_rank(saved, side = side ? side : saved_add_part(saved, part->label, PART_SIDE), file->item);
+        if (matters && !doubtful && !first_stands && file->verdict != VERDICT_ONE)
+            explain(saved, part, file);
+        file->item->lost = matters && !file->item->tensor && !file->item->value;
+        claims_drop(file->item);
+    }
+    if (all_unplaced)
+        problems_add(saved->problems, PROBLEM_NOTE,
+                     "%s: the rank files do not record how their tensors were cut, so each "
+                     "rank's are under extra/; save DTensors, or use DCP",
+                     part->label);
+    vec_free(&hearing.cases);
+}

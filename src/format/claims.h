@@ -1,0 +1,31 @@
+/* Where several files speak of one key, each makes a claim, and the claims are settled once all have been read:
+ * shards and agreeing replicas become one tensor. What the files do not determine is never guessed: each rank's
+ * tensor then goes to a side part of its own. */
+#pragma once
+
+#include "format/saved.h"
+
+enum placement {
+    PLACED_WHOLE,   /* an ordinary tensor, which says nothing of a cut */
+    PLACED_SHARD,   /* a recorded box of a larger tensor */
+    PLACED_UNKNOWN, /* a part of something, but not a box that the file gives */
+};
+
+/* For a shard, `whole` and `start` place it; otherwise they are NULL. */
+void claim_array(struct saved *saved, struct item *item, int rank, const struct array *array, enum placement placement,
+                 const struct shape *whole, const int64_t *start);
+/* Takes over the reference. */
+void claim_value(struct saved *saved, struct item *item, int rank, json_t *value);
+void claims_drop(struct item *item);
+/* If some claim comes from this file, drops the others and returns true. */
+bool claims_prefer_file(struct item *item, const struct file *file);
+/* Gives each shard the smallest whole that holds them all, or makes them unplaced if that is not `certain`. */
+void claims_infer_whole(struct item *item, bool certain);
+
+/* Settles every item of a part. `ranks` is how many ranks are known to have written it. */
+void claims_settle(struct saved *saved, struct part *part, int64_t ranks);
+
+/* Whether two tensors have the same dtype, shape and bytes. What cannot be read counts as the same. */
+bool tensors_agree(struct tensor *a, struct tensor *b);
+/* Buffers that each rank updates by itself, so that they may differ in a sound checkpoint. */
+bool name_is_rank_local(const char *name);

@@ -1,0 +1,444 @@
+/* torch.distributed.checkpoint: __<rank>_<n>.distcp files of items, and a pickle that describes them.
+ *
+ *   Metadata{state_dict_metadata: {key: TensorStorageMetadata{properties, size, chunks: [{offsets, sizes}]}
+ *                                       or BytesStorageMetadata},
+ *            planner_data: {key: its path in the state dict},
+ *            storage_data: {MetadataIndex{fqn, offset, index}: _StorageInfo{relative_path, offset, length}}}
+ *
+ * An item is a whole torch.save, perhaps in a zstd frame; or all of a file's tensors share one safetensors image.
+ * Without collectives, each rank writes a __<rank>.metadata of its own chunks. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/checked.h"
+#include "codec/safetensors.h"
+#include "codec/sniff.h"
+#include "format/claims.h"
+#include "format/unfold.h"
+#include "format/unit.h"
+
+struct data_file {
+    struct file *file;
+    int rank;
+    uint64_t end; /* of the last item that the metadata puts in it */
+    struct safetensors image;
+    bool image_tried;
+};
+
+struct key {
+    size_t number; /* in saved->dcp_keys */
+    struct tensor *tensor;
+    size_t first; /* of the pieces that the metadata being read has added */
+    bool sorted;
+    int rank;
+};
+
+struct dcp {
+    struct saved *saved;
+    const struct unit *unit;
+    struct part *part;
+    struct file *metadata;
+    struct map keys, files_by_name;
+    VEC(struct key *) key_list;
+    VEC(struct data_file *) files;
+};
+
+static int refuse(const struct dcp *dcp, const char *key, const char *why, struct error *err)
+{
+    return fail(err, EINVAL, "%s: is damaged: %s %s", dcp->metadata->name, key ? key : "a key", why);
+}
+
+/* NULL unless it is a short list of names and positions. */
+static json_t *steps_of(struct value path)
+{
+    json_t *steps = value_length(path) && value_length(path) < MAX_NESTING ? json_array() : NULL;
+    for (size_t i = 0, bytes = 0; steps && i < value_length(path); i++) {
+        const char *name = value_string(value_at(path, i));
+        int64_t position;
+        bytes += name ? strlen(name) : 0;
+        if (bytes <= MAX_KEY_BYTES && (name || value_int(value_at(path, i), &position))) {
+            json_array_append_new(steps, name ? json_text(name) : json_integer(position));
+        } else {
+            json_decref(steps);
+            steps = NULL;
+        }
+    }
+    return steps;
+}
+
+static struct item *make_item(struct dcp *dcp, const char *key, const json_t *steps)
+{
+    struct saved *saved = dcp->saved;
+    struct item *item = dcp->part->root;
+    size_t count = json_array_size(steps);
+    for (size_t i = 0; i < count; i++) {
+        const json_t *step = json_array_get(steps, i);
+        char digits[24];
+        snprintf(digits, sizeof digits, "%lld", json_integer_value(step));
+        const char *name = json_is_string(step) ? json_string_value(step) : digits;
+        const struct item *existing = saved_find(saved, item, name);
+        item = existing && (i + 1 == count || existing->key) ? saved_new_child(saved, item, name)
+                                                             : saved_child(saved, item, name);
+    }
+    item = count ? item : saved_new_child(saved, item, key);
+    item->key = key;
+    item->lost = true; /* until its contents turn up */
+    return item;
+}
+
+static struct key *add_key(struct dcp *dcp, const char *name, struct value path)
+{
+    struct saved *saved = dcp->saved;
+    struct key *key = map_get(&dcp->keys, name);
+    if (key)
+        return key;
+    json_t *steps = steps_of(path);
+    struct buffer text = {0};
+    json_write(&text, steps);
+    name = arena_strdup(&saved->arena, name);
+    key = arena_new(&saved->arena, struct key);
+    key->number = saved->dcp_keys.count;
+    vec_push(&saved->dcp_keys,
+             (struct dcp_key){dcp->unit->folder, name, steps ? arena_strdup(&saved->arena, buffer_text(&text)) : NULL,
+                              make_item(dcp, name, steps)});
+    map_put(&dcp->keys, name, key);
+    vec_push(&dcp->key_list, key);
+    json_decref(steps);
+    buffer_free(&text);
+    return key;
+}
+
+static struct dcp_key *record_of(const struct dcp *dcp, const struct key *key)
+{
+    return &dcp->saved->dcp_keys.at[key->number];
+}
+
+static int read_chunks(struct dcp *dcp, struct key *key, struct value chunks, struct error *err)
+{
+    struct tensor *tensor = key->tensor;
+    size_t count = value_length(chunks);
+    if (saved_check_size(dcp->saved, count, dcp->metadata->name, err) < 0)
+        return -1;
+    dcp->saved->piece_count += count;
+    key->first = tensor->pieces.count;
+    key->sorted = false;
+    if (tensor->pieces.capacity == 0)
+        tensor->pieces.at = xrealloc(NULL, tensor->pieces.capacity = count, sizeof(struct piece));
+    for (size_t i = 0; i < count; i++) {
+        struct value chunk = value_state(value_at(chunks, i));
+        struct box box;
+        box.ndim = value_ints(state_field(chunk, "offsets"), box.start, MAX_AXES);
+        if (value_ints(state_field(chunk, "sizes"), box.size, MAX_AXES) != box.ndim || !box_fits(&box, &tensor->shape))
+            return refuse(dcp, record_of(dcp, key)->key, "has a chunk that does not lie within it", err);
+        tensor_add_piece(tensor, &dcp->saved->arena, &box,
+                         (struct source){.kind = SOURCE_LOST, .window = {dcp->metadata}}, 0);
+    }
+    return 0;
+}
+
+static int read_description(struct dcp *dcp, struct key *key, struct value description, struct error *err)
+{
+    struct dcp_key *record = record_of(dcp, key);
+    struct value properties = value_field(description, "properties"), size = value_field(description, "size");
+    struct value type = value_is_set(value_field(properties, "dtype")) ? value_field(properties, "dtype")
+                                                                       : value_at(value_state(properties), 0);
+    enum dtype dtype = torchsave_dtype(type);
+    struct shape shape;
+    if (value_length(size) > MAX_AXES)
+        return fail(err, ELOOP, "%s: %s is past the limit of %d axes", dcp->metadata->name, record->key, MAX_AXES);
+    if (!dtype && value_global(type)) {
+        problems_add(dcp->saved->problems, PROBLEM_NOTE, "%s: has the dtype %s, which is not read", record->key,
+                     value_global(type));
+        return 0;
+    }
+    shape.ndim = value_ints(size, shape.dim, MAX_AXES);
+    if (!dtype || !shape_is_sane(&shape))
+        return refuse(dcp, record->key, "has an impossible dtype or shape", err);
+    if (key->tensor && (key->tensor->dtype != dtype || !shape_equal(&key->tensor->shape, &shape)))
+        return refuse(dcp, record->key, "has another dtype or shape than other ranks give it", err);
+    if (!key->tensor)
+        key->tensor = record->item->tensor = saved_new_tensor(dcp->saved, dtype, &shape);
+    record->item->lost = false;
+    return read_chunks(dcp, key, value_field(description, "chunks"), err);
+}
+
+static struct data_file *find_file(struct dcp *dcp, const char *name)
+{
+    struct data_file *data = map_get(&dcp->files_by_name, name);
+    if (data)
+        return data;
+    int64_t numbers[2];
+    data = arena_new(&dcp->saved->arena, struct data_file);
+    data->file = fileset_add(dcp->saved->files, dcp->unit->folder, name);
+    data->rank =
+        text_scan(text_last(name, '/'), "__#_#.distcp", numbers) && numbers[0] < MAX_RANKS ? (int)numbers[0] : 0;
+    dcp->saved->world_size = max_i64(dcp->saved->world_size, data->rank + 1);
+    map_put(&dcp->files_by_name, arena_strdup(&dcp->saved->arena, name), data);
+    vec_push(&dcp->files, data);
+    return data;
+}
+
+static int compare_starts(const void *a, const void *b, void *bytes)
+{
+    return memcmp(((const struct piece *)a)->start, ((const struct piece *)b)->start, *(size_t *)bytes);
+}
+
+/* Chunks are matched by offset. An empty one may share its offset with another, and is then passed over. */
+static struct piece *find_piece(struct key *key, const int64_t *start, int64_t hint)
+{
+    int ndim = key->tensor->shape.ndim;
+    struct piece *pieces = key->tensor->pieces.at, wanted = {.start = start};
+    size_t low = key->first, high = key->tensor->pieces.count, bytes = (size_t)ndim * sizeof *start;
+    struct piece *found = hint >= 0 && (size_t)hint < high - low ? &pieces[low + (size_t)hint] : NULL;
+    if (found && compare_starts(found, &wanted, &bytes) == 0 && found->source.kind == SOURCE_LOST)
+        return found;
+    if (!key->sorted && low < high)
+        qsort_r(pieces + low, high - low, sizeof *pieces, compare_starts, &bytes);
+    key->sorted = true;
+    for (size_t end = high; low < end;) {
+        size_t middle = low + (end - low) / 2;
+        if (compare_starts(&pieces[middle], &wanted, &bytes) < 0)
+            low = middle + 1;
+        else
+            end = middle;
+    }
+    found = NULL;
+    for (size_t i = low; i < min_u64(high, low + 64) && compare_starts(&pieces[i], &wanted, &bytes) == 0; i++)
+        if (pieces[i].source.kind == SOURCE_LOST && (!found || volume(pieces[i].size, ndim) > 0))
+            found = &pieces[i];
+    return found;
+}
+
+/* The item's offset is that of the image, which lists it by key. */
+static void place_in_image(struct dcp *dcp, struct data_file *data, const struct key *key, struct piece *piece)
+{
+    struct error err;
+    struct window rest, item = piece->source.window;
+    struct array array;
+    struct shape wanted = shape_of(piece->size, key->tensor->shape.ndim);
+    if (!data->image_tried) {
+        struct window whole = window_whole(data->file);
+        window_part(whole, item.offset, whole.length - min_u64(item.offset, whole.length), &rest);
+        if (safetensors_open(&data->image, rest, &err) < 0) {
+            safetensors_close(&data->image);
+            saved_note_loss(dcp->saved, &err);
+        }
+        data->image_tried = true;
+        data->end = data->image.header ? data->image.data.offset + data->image.data.length : data->end;
+    }
+    piece->source.kind = SOURCE_LOST;
+    if (data->image.header && safetensors_array(&data->image, record_of(dcp, key)->key, &array, &err) == 0 &&
+        array.dtype == key->tensor->dtype && shape_equal(&array.shape, &wanted))
+        piece->source = source_of_array(&array, &dcp->saved->arena);
+}
+
+static int read_place(struct dcp *dcp, struct value info, struct data_file **data, struct packed *bytes,
+                      struct error *err)
+{
+    const char *name = value_string(state_field(info, "relative_path"));
+    struct value transforms = state_field(info, "transform_descriptors");
+    const char *transform = value_string(value_at(transforms, 0));
+    int64_t offset, length;
+    if (!name || !value_int(state_field(info, "offset"), &offset) || !value_int(state_field(info, "length"), &length) ||
+        offset < 0 || length < 0)
+        return refuse(dcp, "an item", "has no file, offset or length", err);
+    if (value_length(transforms) > 1 || (value_length(transforms) && !text_is(transform, "stream.zstd/1")))
+        return fail(err, EINVAL, "%s: its items went through the extension '%s'; only stream.zstd/1 is read",
+                    dcp->metadata->name, transform ? transform : "?");
+    *data = find_file(dcp, name);
+    *bytes = (struct packed){{(*data)->file, (uint64_t)offset, (uint64_t)length},
+                             transform ? PACKING_ZSTD : PACKING_NONE,
+                             MAX_UNPACKED_OTHER};
+    if ((uint64_t)offset + (uint64_t)length > (*data)->end)
+        (*data)->end = (uint64_t)offset + (uint64_t)length;
+    return 0;
+}
+
+static int read_storage(struct dcp *dcp, struct value index, struct value info, struct error *err)
+{
+    const char *name = value_string(state_field(index, "fqn"));
+    struct key *key = name ? map_get(&dcp->keys, name) : NULL;
+    struct data_file *data;
+    struct packed bytes;
+    int64_t start[MAX_AXES];
+    if (read_place(dcp, info, &data, &bytes, err) < 0)
+        return -1;
+    int ndim = key ? value_ints(state_field(index, "offset"), start, MAX_AXES) : -1;
+    if (key && !key->tensor && ndim < 0) {
+        struct packed *known = &record_of(dcp, key)->bytes;
+        if (!known->window.file || known->window.file->fault) {
+            *known = bytes;
+            key->rank = data->rank;
+        }
+    }
+    if (!key || !key->tensor || ndim != key->tensor->shape.ndim)
+        return 0;
+    struct piece *piece = find_piece(key, start, value_int_or(state_field(index, "index"), -1));
+    if (!piece)
+        return 0;
+    uint64_t raw = (uint64_t)volume(piece->size, ndim) * dtype_size(key->tensor->dtype);
+    piece->rank = data->rank;
+    piece->source = (struct source){.kind = SOURCE_ITEM, .packing = (uint8_t)bytes.packing, .window = bytes.window};
+    piece->source.most = bytes.packing ? raw + MAX_UNPACKED_OTHER : 0;
+    if (!bytes.packing && bytes.window.length == raw) /* no room for a zip around it */
+        place_in_image(dcp, data, key, piece);
+    return 0;
+}
+
+static int read_tables(struct dcp *dcp, struct value root, struct error *err)
+{
+    struct value paths = value_field(root, "planner_data"), storage = value_field(root, "storage_data");
+    struct value descriptions = value_field(root, "state_dict_metadata");
+    if (!value_is_dict(descriptions) || !value_is_dict(storage))
+        return fail(err, EINVAL, "%s: is a pickle, but not DCP's metadata", dcp->metadata->name);
+    /* planner_data goes first: it alone keeps the state dict's order. */
+    for (size_t i = 0, known = value_length(paths); i < known + value_length(descriptions); i++) {
+        const char *name = value_string(i < known ? value_key(paths, i) : value_key(descriptions, i - known));
+        if (!name || strlen(name) > MAX_KEY_BYTES)
+            return refuse(dcp, NULL, "is not text, or is past the limit of 4096 bytes", err);
+        if (saved_check_size(dcp->saved, 0, dcp->metadata->name, err) < 0)
+            return -1;
+        struct key *key = add_key(dcp, name, value_at(paths, i));
+        struct value description = i < known ? (struct value){0} : value_at(descriptions, i - known);
+        if (value_is_set(value_field(description, "chunks")) && read_description(dcp, key, description, err) < 0)
+            return -1;
+    }
+    for (size_t i = 0; i < value_length(storage); i++)
+        if (read_storage(dcp, value_state(value_key(storage, i)), value_state(value_at(storage, i)), err) < 0)
+            return -1;
+    return 0;
+}
+
+static int read_metadata(struct dcp *dcp, const char *name, bool *parsed, struct error *err)
+{
+    dcp->metadata = fileset_add(dcp->saved->files, dcp->unit->folder, name);
+    struct pickle *pickle = pickle_parse(window_whole(dcp->metadata), err);
+    *parsed = pickle != NULL;
+    int rc = pickle ? read_tables(dcp, pickle_root(pickle), err) : sniff_explain(window_whole(dcp->metadata), err);
+    pickle_free(pickle);
+    return rc;
+}
+
+static int read_all_metadata(struct dcp *dcp, const struct listing *listing, struct error *err)
+{
+    struct saved *saved = dcp->saved;
+    const char *global = listing_find(listing, ".metadata");
+    int64_t numbers[2], ranks = 0, read = 0;
+    bool parsed;
+    vec_each (name, &listing->files)
+        if ((text_scan(*name, "__#_#.distcp", numbers) || text_scan(*name, "__#.metadata", numbers)) &&
+            numbers[0] < MAX_RANKS)
+            ranks = max_i64(ranks, numbers[0] + 1);
+    saved->world_size = max_i64(saved->world_size, ranks);
+    if (global)
+        return read_metadata(dcp, global, &parsed, err);
+    bool any = false;
+    vec_each (name, &listing->files)
+        any |= text_scan(*name, "__#.metadata", numbers);
+    for (int64_t rank = 0; any && rank < ranks; rank++) {
+        int rc = read_metadata(dcp, arena_format(&saved->arena, "__%" PRId64 ".metadata", rank), &parsed, err);
+        if (rc < 0 && parsed)
+            return -1;
+        if (rc < 0)
+            saved_note_loss(saved, err);
+        dcp->part->incomplete |= rc < 0;
+        read += rc == 0;
+    }
+    if (!any)
+        return fail(err, ENOENT,
+                    "%s: is missing, so the save did not finish; nothing names what the .distcp files hold. Use an "
+                    "earlier step",
+                    fileset_join(saved->files, listing->folder, ".metadata"));
+    return read ? 0 : -1;
+}
+
+static int compare_ends(const void *a, const void *b)
+{
+    uint64_t ours = (*(struct data_file *const *)a)->end, theirs = (*(struct data_file *const *)b)->end;
+    return (ours > theirs) - (ours < theirs);
+}
+
+/* A file of just the length that another should have is that other, and some of its items might happen to fit. */
+static void check_lengths(struct dcp *dcp)
+{
+    struct error err;
+    vec_sort(&dcp->files, compare_ends);
+    vec_each (each, &dcp->files) {
+        struct data_file *data = *each, wanted = {.end = (uint64_t)data->file->stamp.size}, *probe = &wanted;
+        struct data_file **other = wanted.end == data->end
+                                       ? NULL
+                                       : bsearch(&probe, dcp->files.at, dcp->files.count, sizeof probe, compare_ends);
+        if (other && wanted.end && (wanted.end < data->end || (uint64_t)(*other)->file->stamp.size == data->end))
+            file_condemn(data->file,
+                         "has the length that %s should have; files were swapped, or copied over each other",
+                         (*other)->file->name);
+        if (file_check(data->file, &err) < 0) {
+            saved_note_loss(dcp->saved, &err);
+        } else if (wanted.end < data->end) {
+            error_set(&err, EIO, "%s: is cut short at %" PRIu64 " of %" PRIu64 " bytes; restore it from a copy",
+                      data->file->name, wanted.end, data->end);
+            if (wanted.end < KiB)
+                sniff_explain(window_whole(data->file), &err);
+            saved_note_loss(dcp->saved, &err);
+        }
+    }
+}
+
+static int use_item(void *context, size_t index, struct unfolder *unfolder, struct error *err)
+{
+    struct item *item = ((struct item **)context)[index];
+    int rc = unfold(unfolder, unfolder->save->root, item, err);
+    item->lost = rc < 0;
+    return rc;
+}
+
+static int read_bytes_items(struct dcp *dcp, struct error *err)
+{
+    VEC(struct torch_file) files = {0};
+    VEC(struct item *) items = {0};
+    vec_each (key, &dcp->key_list) {
+        const struct dcp_key *record = record_of(dcp, *key);
+        const struct window *window = &record->bytes.window;
+        if (window->file && range_fits(window->offset, window->length, window_whole(window->file).length)) {
+            vec_push(&files, (struct torch_file){record->bytes, (*key)->rank});
+            vec_push(&items, record->item);
+        }
+    }
+    int rc = unfold_each(dcp->saved, files.at, files.count, use_item, items.at, err);
+    vec_each (key, &dcp->key_list) {
+        const struct dcp_key *record = record_of(dcp, *key);
+        if (record->item->lost)
+            problems_add(dcp->saved->problems, PROBLEM_DAMAGE,
+                         record->bytes.window.file ? "%s: is lost with %s"
+                                                   : "%s: is named in %s, but nothing usable was saved for it",
+                         record->key,
+                         record->bytes.window.file ? record->bytes.window.file->name : dcp->metadata->name);
+    }
+    vec_free(&files);
+    vec_free(&items);
+    return rc;
+}
+
+int read_dcp(struct saved *saved, const struct unit *unit, struct error *err)
+{
+    struct dcp dcp = {saved, unit, saved_add_part(saved, unit->label, unit->role)};
+    dcp.part->ordered = true;
+    saved->format = "dcp";
+    int rc = read_all_metadata(&dcp, fileset_list(saved->files, unit->folder), err);
+    if (rc == 0) {
+        check_lengths(&dcp);
+        rc = read_bytes_items(&dcp, err);
+        claims_settle(saved, dcp.part, 1);
+    } else if (*unit->folder && dcp.key_list.count == 0 && err->code != ELOOP) { /* its sibling may still be of use */
+        saved_note_loss(saved, err);
+        dcp.part->incomplete = true;
+        rc = 0;
+    }
+    vec_each (data, &dcp.files)
+        safetensors_close(&(*data)->image);
+    vec_free(&dcp.files);
+    vec_free(&dcp.key_list);
+    map_free(&dcp.keys);
+    map_free(&dcp.files_by_name);
+    return rc;
+}

@@ -1,0 +1,141 @@
+/* A universal checkpoint: the model files of its source, zero/optimizer_state.pt, and zero/<fqn>/<state>.pt, which is
+ * a tensor, a number, or {param: tensor}. Those made from stage 3 have flat tensors and no step.pt. */
+#include "base/checked.h"
+#include "format/claims.h"
+#include "format/deepspeed/deepspeed.h"
+
+struct universal {
+    struct ds *ds;
+    struct map trained; /* their local shapes */
+    VEC(struct torch_file) files;
+    VEC(struct item *) items;
+};
+
+static int use_state(void *context, size_t index, struct unfolder *unfolder, struct error *err)
+{
+    struct universal *universal = context;
+    struct item *item = universal->items.at[index];
+    struct value value = unfolder->save->root;
+    struct array array;
+    value = value_is_set(value_get(value, "param")) ? value_get(value, "param") : value;
+    item->lost = false;
+    if (!torchsave_is_array(value))
+        return unfold(unfolder, value, item, err);
+    if (torchsave_array(unfolder->save, value, &array, err) < 0) {
+        item->lost = true;
+        return -1;
+    }
+    const struct shape *shape = universal->ds->tp_degree == 1 ? map_get(&universal->trained, item->parent->name) : NULL;
+    if (shape && array.shape.ndim == 1 && array.shape.dim[0] == shape_count(shape) && array.strides[0] <= 1 &&
+        (array.strides[0] == 1 || shape_count(shape) <= 1) && !text_is(item->name, "step")) {
+        array.shape = *shape;
+        contiguous_strides(shape->dim, shape->ndim, array.strides);
+    }
+    item->tensor = saved_tensor_of(unfolder->saved, &array, 0);
+    return 0;
+}
+
+static int use_summary(void *context, size_t index, struct unfolder *unfolder, struct error *err)
+{
+    (void)index;
+    static const char *const consumed[] = {"param_groups", NULL};
+    struct ds *ds = ((struct universal *)context)->ds;
+    struct value root = unfolder->save->root, inner = value_get(root, "optimizer_state_dict");
+    struct value groups = value_get(ds->stage3 && value_is_set(inner) ? inner : root, "param_groups");
+    for (struct ds_slice *slice = ds->slices; slice < ds->slices + ds->slice_count; slice += ds->tp_degree) {
+        if (ds_read_groups(ds, slice, groups, unfolder, err) < 0)
+            return -1;
+        for (size_t b = 0; b < slice->buffers.count; b++) {
+            struct value step = value_get(value_get_int(value_get(inner, "state"), (int64_t)b), "step");
+            vec_each (parameter, &slice->buffers.at[b].parameters) {
+                struct item *owner = saved_find(ds->saved, ds_states(ds, ds->main), parameter->name);
+                ds_add_to_group(ds, slice->buffers.at[b].group, parameter->name);
+                if (owner && ds->stage3 && value_is_set(step) && !saved_find(ds->saved, owner, "step") &&
+                    unfold(unfolder, step, saved_child(ds->saved, owner, "step"), err) < 0)
+                    return -1;
+            }
+        }
+    }
+    return unfold_except(unfolder, root, consumed, ds->optimizer_rest->root, err);
+}
+
+static void add_state(struct universal *universal, const char *folder, const char *owner, const char *file)
+{
+    struct saved *saved = universal->ds->saved;
+    struct item *item = saved_child(saved, ds_states(universal->ds, universal->ds->main), owner);
+    item = saved_child(saved, item, arena_strndup(&saved->arena, file, strlen(file) - strlen(".pt")));
+    if (item->key)
+        return;
+    struct file *source = fileset_add(saved->files, fileset_join(saved->files, folder, owner), file);
+    item->key = source->name;
+    item->lost = true;
+    vec_push(&universal->files, torch_file_of(source, 0));
+    vec_push(&universal->items, item);
+}
+
+/* The converter writes the same files for every parameter, so one that lacks some has lost them. */
+static void find_states(struct universal *universal, const char *folder)
+{
+    static const char *const usual[] = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt"};
+    struct ds *ds = universal->ds;
+    struct fileset *files = ds->saved->files;
+    bool seen[COUNT_OF(usual)] = {true};
+    vec_each (owner, &fileset_list(files, folder)->folders) {
+        vec_each (file, &fileset_list(files, fileset_join(files, folder, *owner))->files) {
+            for (size_t i = 0; i < COUNT_OF(usual); i++)
+                seen[i] |= strcasecmp(*file, usual[i]) == 0;
+            if (text_has_suffix(*file, ".pt"))
+                add_state(universal, folder, *owner, *file);
+        }
+    }
+    for (struct ds_slice *slice = ds->slices; slice < ds->slices + ds->slice_count; slice++) {
+        vec_each (buffer, &slice->buffers) {
+            vec_each (parameter, &buffer->parameters) {
+                map_put(&universal->trained, parameter->name, &parameter->shape);
+                for (size_t i = 0; !ds->has_experts && i < COUNT_OF(usual); i++)
+                    if (seen[i])
+                        add_state(universal, folder, parameter->name, usual[i]);
+            }
+        }
+    }
+}
+
+/* From 0.20 on, buffers, ties and frozen weights get a lone fp32.pt too. That is no master: it stands in for the
+ * weight where the model files have none, and otherwise goes under extra/. */
+static void set_aside_untrained(struct universal *universal)
+{
+    struct ds *ds = universal->ds;
+    struct saved *saved = ds->saved;
+    item_each (owner, universal->trained.count && !ds->has_experts ? ds_states(ds, ds->main) : NULL) {
+        struct item *copy = saved_find(saved, owner, "fp32");
+        if (!copy || owner->first != owner->last || map_get(&universal->trained, owner->name))
+            continue;
+        struct item *weight = saved_child(saved, ds_model(ds, ds->main), owner->name);
+        bool stands_in =
+            !weight->tensor || (copy->tensor && !shape_equal(&weight->tensor->shape, &copy->tensor->shape));
+        struct item *target =
+            stands_in ? weight : saved_child(saved, saved_child(saved, ds->by_rank->root, "zero"), owner->name);
+        target->tensor = copy->tensor;
+        target->key = copy->key;
+        target->lost = copy->lost;
+        owner->first = owner->last = NULL;
+        copy->tensor = NULL;
+    }
+}
+
+int ds_read_universal(struct ds *ds, struct error *err)
+{
+    struct universal universal = {ds};
+    struct fileset *files = ds->saved->files;
+    const char *folder = fileset_join(files, ds->listing->folder, "zero");
+    find_states(&universal, folder);
+    struct torch_file summary = torch_file_of(fileset_add(files, folder, "optimizer_state.pt"), 0);
+    int rc = unfold_each(ds->saved, universal.files.at, universal.files.count, use_state, &universal, err);
+    if (rc == 0)
+        rc = unfold_each(ds->saved, &summary, 1, use_summary, &universal, err);
+    set_aside_untrained(&universal);
+    map_free(&universal.trained);
+    vec_free(&universal.files);
+    vec_free(&universal.items);
+    return rc;
+}

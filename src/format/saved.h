@@ -1,0 +1,93 @@
+/* What format readers produce: the checkpoint as it was saved, a tree of items for each of its parts. The leaves are
+ * tensors made of pieces, or other values as JSON. Readers give no meaning to names; the catalog does. */
+#pragma once
+
+#include "base/fileset.h"
+#include "base/json.h"
+#include "tensor/tensor.h"
+
+struct item {
+    const char *name;
+    const char *key; /* the key in the checkpoint, where that is not the path joined by dots */
+    struct item *parent, *first, *last, *next;
+    struct tensor *tensor; /* several items may share one */
+    json_t *value;
+    bool sharded; /* rank files recorded how it is cut */
+    bool lost;    /* its name is known, and nothing else */
+
+    struct claims *claims; /* what files have said of it, until that is settled */
+    const char *path;      /* where the catalog has put it */
+};
+
+#define item_each(child, parent) for (struct item *child = item_first(parent); child; child = child->next)
+
+static inline struct item *item_first(const struct item *parent)
+{
+    return parent ? parent->first : NULL;
+}
+
+/* What a part's file name says of it. */
+enum part_role { PART_MAIN, PART_OPTIMIZER, PART_SIDE };
+
+struct part {
+    const char *label; /* the folder under extra/ for what is not model or optimizer; "" for none */
+    enum part_role role;
+    struct item *root;
+    bool ordered;    /* items are in the model's own order */
+    bool incomplete; /* a lost file may have held items that nothing else names */
+    bool from_ranks;
+    size_t order; /* of its unit: the likeliest model comes first */
+};
+
+/* A key of a DCP folder, kept so that an export can repeat it. */
+struct dcp_key {
+    const char *folder, *key;
+    const char *steps;   /* its path in the state dict, as a JSON array; NULL if none was saved */
+    struct item *item;   /* while reading */
+    const char *path;    /* in the catalog: the tensor that it became, or NULL */
+    struct packed bytes; /* a bytes item; no file for a tensor */
+};
+
+struct saved {
+    struct fileset *files;
+    struct problems *problems;
+    const char *format;
+    int64_t world_size;    /* 0 if nothing records it */
+    bool lost_optimizer;   /* states are lost or could not be named, though the model may be whole */
+    bool order_unreliable; /* the groups do not list parameters in one optimizer's own order */
+    VEC(struct part *) parts;
+    VEC(struct dcp_key) dcp_keys;
+    struct error first_loss; /* why the first unreadable file was so */
+
+    struct arena arena;
+    struct map children;
+    VEC(struct item *) items;
+    VEC(struct tensor *) tensors;
+    size_t piece_count;
+};
+
+void saved_init(struct saved *saved, struct fileset *files, struct problems *problems);
+void saved_free(struct saved *saved);
+
+struct part *saved_add_part(struct saved *saved, const char *label, enum part_role role);
+void saved_sort_parts(struct saved *saved);
+/* NULL if there is none, or for a NULL parent. */
+struct item *saved_find(const struct saved *saved, const struct item *parent, const char *name);
+/* Finds or makes it. */
+struct item *saved_child(struct saved *saved, struct item *parent, const char *name);
+/* Always makes one, changing the name if that is taken. */
+struct item *saved_new_child(struct saved *saved, struct item *parent, const char *name);
+struct tensor *saved_new_tensor(struct saved *saved, enum dtype dtype, const struct shape *shape);
+struct tensor *saved_tensor_of(struct saved *saved, const struct array *array, int rank);
+/* Records that a file, or some of it, could not be read. */
+void saved_note_loss(struct saved *saved, const struct error *err);
+/* Fails past the limits on items and pieces. */
+int saved_check_size(const struct saved *saved, size_t more_pieces, const char *file, struct error *err);
+
+static inline bool item_is_leaf(const struct item *item)
+{
+    return item->tensor || item->value || item->claims || item->lost;
+}
+
+/* Appends the names from below `top` (NULL for the part's root) down to the item, joined by dots. */
+void item_dotted(const struct item *item, const struct item *top, struct buffer *out);
