@@ -1,0 +1,89 @@
+#include "catalog/entry.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <xxhash.h>
+
+enum { LONGEST_STEM = 200, HASH_DIGITS = 16 };
+
+const char *entry_origin_name(const struct entry *entry)
+{
+    static const char *const names[] = {"saved", "primed", "written", "partial", "missing"};
+    return entry->tensor && entry->tensor->damaged ? "damaged" : names[entry->origin];
+}
+
+const char *named_by_name(enum named_by named_by)
+{
+    static const char *const names[] = {"saved", "user", "order", "none"};
+    return names[named_by];
+}
+
+void path_add_name(struct buffer *path, const char *name)
+{
+    size_t start = path->length;
+    bool leads = *name == '.' || *name == '#';
+    if (leads)
+        buffer_printf(path, "%%%02X", *name);
+    text_escape(path, name + leads, "/%@~");
+    if (!*name)
+        buffer_char(path, '%');
+    if (path->length - start <= LONGEST_STEM)
+        return;
+    const char *stem = buffer_text(path) + start;
+    size_t kept = LONGEST_STEM - 1 - HASH_DIGITS;
+    while ((stem[kept] & 0xc0) == 0x80 || stem[kept - 1] == '%' || stem[kept - 2] == '%') /* not within a character */
+        kept--;
+    path->length = start + kept;
+    buffer_printf(path, "~%016" PRIx64, (uint64_t)XXH3_64bits(name, strlen(name)));
+}
+
+char *path_decode_name(const char *component)
+{
+    struct buffer name = {0}, again = {0};
+    for (const char *at = component; *at; at++) {
+        bool escaped = *at == '%' && isxdigit((unsigned char)at[1]) && isxdigit((unsigned char)at[2]);
+        buffer_char(&name, escaped ? (char)strtol((char[]){at[1], at[2], 0}, NULL, 16) : *at);
+        at += escaped ? 2 : 0;
+    }
+    path_add_name(&again, buffer_text(&name));
+    if (!text_is(buffer_text(&again), component))
+        buffer_free(&name);
+    buffer_free(&again);
+    return name.data;
+}
+
+bool fqn_is_id(const char *fqn)
+{
+    int64_t id;
+    return *fqn == '#' && text_to_count(fqn + 1, &id);
+}
+
+static const char *finish(struct arena *arena, struct buffer *path)
+{
+    const char *text = arena_strndup(arena, path->data, path->length);
+    buffer_free(path);
+    return text;
+}
+
+const char *path_of_weight(struct arena *arena, const char *fqn)
+{
+    struct buffer path = {0};
+    buffer_puts(&path, "model/");
+    path_add_name(&path, fqn);
+    return finish(arena, &path);
+}
+
+const char *path_of_state(struct arena *arena, const char *fqn, const char *state)
+{
+    struct buffer path = {0};
+    buffer_puts(&path, "optim/");
+    if (fqn_is_id(fqn))
+        buffer_puts(&path, fqn);
+    else
+        path_add_name(&path, fqn);
+    if (state) {
+        buffer_char(&path, '/');
+        path_add_name(&path, state);
+    }
+    return finish(arena, &path);
+}
