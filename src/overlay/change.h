@@ -1,0 +1,27 @@
+/* The changes that can be made to an overlay. Each is one transaction: whole and durable, or not at all. */
+#pragma once
+
+#include "overlay/initial.h"
+#include "overlay/overlay.h"
+
+struct priming {
+    strings fqns;
+    bool dry_run;
+    const json_t *options; /* for the group, if one has to be made */
+    void (*report)(void *context, const char *path, const struct initial_state *state);
+    void *context;
+    bool made_group; /* set if the checkpoint had none */
+};
+
+/* Primes the missing states of these parameters. */
+int change_prime(struct overlay *overlay, struct priming *priming, struct error *err);
+
+/* Stores a value as the region `part` of the entry at `path`, priming the rest of its parameter first. The value has
+ * the region's shape and any dtype that may be cast to the entry's. */
+int change_write(struct overlay *overlay, const char *path, const struct region *part, struct tensor *value,
+                 struct error *err);
+
+/* Replaces the groups. NULL brings back the saved ones. */
+int change_groups(struct overlay *overlay, json_t *groups, struct error *err);
+/* Drops what was primed or written at these paths. */
+int change_revert(struct overlay *overlay, const strings *paths, struct error *err);
