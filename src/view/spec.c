@@ -1,0 +1,181 @@
+#include "view/spec.h"
+
+#include "base/checked.h"
+#include "tensor/cast.h"
+
+enum { MOST_TERMS = 4096, MOST_CUTS = 8 };
+
+static int add_cut(struct spec *spec, enum cut_kind kind, int64_t axis, const char *value, struct error *err)
+{
+    int64_t parts;
+    if (!text_to_count(value, &parts) || parts < 1)
+        return fail(err, ENOENT, "needs a count of ranks, from 1 up");
+    if (axis >= MAX_AXES)
+        return fail(err, ENOENT, "is past the limit of %d axes", MAX_AXES);
+    if (kind == CUT_FLAT && spec->mesh.count)
+        return fail(err, ENOENT, "must be the first sharding term, since nothing can be cut after flattening");
+    if (spec->mesh.count == MOST_CUTS || !checked_mul(max_i64(spec->ranks, 1), parts, &spec->ranks) ||
+        spec->ranks > MAX_RANKS)
+        return fail(err, ENOENT, "is past the limit of %d ranks and %d sharding terms in a view", MAX_RANKS, MOST_CUTS);
+    vec_push(&spec->mesh, (struct mesh_cut){kind, (int)axis, parts});
+    return 0;
+}
+
+static int parse_flat(struct spec *spec, char *value, struct error *err)
+{
+    return add_cut(spec, CUT_FLAT, 0, value, err);
+}
+
+static int parse_tp(struct spec *spec, char *value, struct error *err)
+{
+    return add_cut(spec, CUT_TENSOR_PARALLEL, 0, value, err);
+}
+
+static int parse_split(struct spec *spec, char *value, struct error *err)
+{
+    char *colon = strrchr(value, ':');
+    int64_t axis;
+    if (!colon || !text_to_count(colon + 1, &axis) || axis >= MAX_AXES)
+        return fail(err, ENOENT, "must be split=GLOB:AXIS");
+    *colon = '\0';
+    vec_push(&spec->splits, (struct split){value, (int)axis});
+    return 0;
+}
+
+static int parse_dtype(struct spec *spec, char *value, struct error *err)
+{
+    static const struct {
+        const char *name;
+        enum dtype dtype;
+    } short_names[] = {{"bf16", DT_BFLOAT16}, {"fp16", DT_FLOAT16}, {"fp32", DT_FLOAT32}, {"fp64", DT_FLOAT64}};
+    if (spec->dtype)
+        return fail(err, ENOENT, "is a second dtype");
+    spec->dtype = dtype_from_torch(text_after(value, "torch.") ? value + strlen("torch.") : value);
+    for (size_t i = 0; i < COUNT_OF(short_names); i++)
+        spec->dtype = text_is(value, short_names[i].name) ? short_names[i].dtype : spec->dtype;
+    return cast_is_target(spec->dtype)
+               ? 0
+               : fail(err, ENOENT,
+                      "needs a floating-point dtype: float64, float32, bfloat16, float16, float8_e4m3fn, float8_e5m2");
+}
+
+static int parse_weights(struct spec *spec, char *value, struct error *err)
+{
+    spec->masters = text_is(value, "master");
+    return spec->masters ? 0 : fail(err, ENOENT, "must be weights=master");
+}
+
+static int parse_only(struct spec *spec, char *value, struct error *err)
+{
+    vec_push(&spec->only, value);
+    return *value ? 0 : fail(err, ENOENT, "needs a glob");
+}
+
+static int parse_skip(struct spec *spec, char *value, struct error *err)
+{
+    vec_push(&spec->skip, value);
+    return *value ? 0 : fail(err, ENOENT, "needs a glob");
+}
+
+static int parse_rename(struct spec *spec, char *value, struct error *err)
+{
+    char *colon = strchr(value, ':');
+    if (!colon)
+        return fail(err, ENOENT, "must be rename=FROM:TO");
+    *colon = '\0';
+    vec_push(&spec->renamings, (struct renaming){value, colon + 1});
+    return 0;
+}
+
+static const struct {
+    const char *name;
+    int (*parse)(struct spec *spec, char *value, struct error *err);
+} TERMS[] = {
+    {"flat", parse_flat},       {"tp", parse_tp},     {"split", parse_split}, {"dtype", parse_dtype},
+    {"weights", parse_weights}, {"only", parse_only}, {"skip", parse_skip},   {"rename", parse_rename},
+};
+
+static char *trim(char *text)
+{
+    text += strspn(text, " \t");
+    for (size_t length = strlen(text); length && strchr(" \t", text[length - 1]);)
+        text[--length] = '\0';
+    return text;
+}
+
+static int parse_term(struct spec *spec, char *value, struct error *err)
+{
+    const char *name = trim(strsep(&value, "="));
+    struct nearest nearest = {name};
+    int64_t axis;
+    if (!value && text_is(name, "saved")) {
+        spec->saved = true;
+        return 0;
+    }
+    value = value ? trim(value) : arena_strdup(&spec->arena, "");
+    if (text_scan(name, "dim#", &axis))
+        return add_cut(spec, CUT_AXIS, axis, value, err);
+    nearest_consider(&nearest, "dim0");
+    nearest_consider(&nearest, "saved");
+    for (size_t i = 0; i < COUNT_OF(TERMS); i++) {
+        if (text_is(name, TERMS[i].name))
+            return TERMS[i].parse(spec, value, err);
+        nearest_consider(&nearest, TERMS[i].name);
+    }
+    return fail(err, ENOENT, "is not known; %s%s", nearest.best ? "the nearest is " : "the terms are ",
+                nearest.best ? nearest.best : "dimK=N, flat=N, tp=N, split, dtype, weights, only, skip and rename");
+}
+
+static int check_whole(const struct spec *spec, size_t terms, struct error *err)
+{
+    size_t parallel = 0;
+    vec_each (cut, &spec->mesh)
+        parallel += cut->kind == CUT_TENSOR_PARALLEL;
+    if (terms == 0)
+        return fail(err, ENOENT, "it has no term");
+    if (spec->saved && terms > 1)
+        return fail(err, ENOENT, "'saved' shows what was stored, and takes no other term");
+    if (parallel > 1)
+        return fail(err, ENOENT, "it has two tp terms");
+    if ((parallel > 0) != (spec->splits.count > 0))
+        return fail(err, ENOENT,
+                    "tp=N and split=GLOB:AXIS need each other: the one gives the ranks, the other what is cut");
+    return 0;
+}
+
+int spec_parse(struct spec *spec, const char *text, const char *separators, struct error *err)
+{
+    *spec = (struct spec){0};
+    bool in_file = strchr(separators, '\n');
+    size_t terms = 0;
+    for (char *rest = arena_strdup(&spec->arena, text), *term; (term = strsep(&rest, separators));) {
+        term = trim(term);
+        if (in_file && (!*term || *term == '#'))
+            continue;
+        if (++terms > MOST_TERMS || strlen(term) > MAX_KEY_BYTES)
+            return fail(err, ENOENT, "it is past the limit of %d terms of %d bytes", MOST_TERMS, MAX_KEY_BYTES);
+        if (parse_term(spec, arena_strdup(&spec->arena, term), err) < 0)
+            return fail(err, ENOENT, "the term '%s' %s", term, arena_strdup(&spec->arena, err->text));
+    }
+    return check_whole(spec, terms, err);
+}
+
+void spec_free(struct spec *spec)
+{
+    vec_free(&spec->mesh);
+    vec_free(&spec->splits);
+    vec_free(&spec->only);
+    vec_free(&spec->skip);
+    vec_free(&spec->renamings);
+    arena_free(&spec->arena);
+}
+
+bool spec_keeps_values(const struct spec *spec)
+{
+    return !spec->dtype && !spec->masters && !spec->renamings.count;
+}
+
+bool spec_is_empty(const struct spec *spec)
+{
+    return spec_keeps_values(spec) && !spec->ranks && !spec->only.count && !spec->skip.count;
+}

@@ -1,0 +1,43 @@
+/* A view's spec: terms joined by commas, or one a line in a file. */
+#pragma once
+
+#include "base/shape.h"
+#include "base/text.h"
+
+enum cut_kind { CUT_AXIS, CUT_FLAT, CUT_TENSOR_PARALLEL };
+
+struct mesh_cut {
+    enum cut_kind kind;
+    int axis;
+    int64_t parts;
+};
+
+struct split {
+    const char *glob;
+    int axis;
+};
+
+struct renaming {
+    const char *from, *to;
+};
+
+/* All zeros is the spec of the checkpoint as it is. */
+struct spec {
+    VEC(struct mesh_cut) mesh; /* ranks are in row-major order over it, and the last is cut first */
+    int64_t ranks;             /* 0 without a sharding term */
+    bool saved;
+    VEC(struct split) splits;
+    enum dtype dtype;
+    bool masters;
+    strings only, skip;
+    VEC(struct renaming) renamings;
+    struct arena arena;
+};
+
+/* `separators` is "," or "\r\n". The spec needs freeing even on failure. */
+int spec_parse(struct spec *spec, const char *text, const char *separators, struct error *err);
+void spec_free(struct spec *spec);
+
+/* Whether it changes no name and no value, so that a write through it means what it says. */
+bool spec_keeps_values(const struct spec *spec);
+bool spec_is_empty(const struct spec *spec);
