@@ -1,0 +1,328 @@
+/* The dcp/ export: cuts the keys into chunks, and lays those out in files. Where it can, it keeps the source's files
+ * and adds one of changes, so that a repair costs only what it changes. */
+#include "export/dcp.h"
+
+#include "base/checked.h"
+
+static const char *const NOT_COMPANIONS[] = {"*.distcp", ".metadata", "__*.metadata", NULL};
+
+static const char *in_folder(struct export *export, const char *folder, const char *name)
+{
+    return arena_format(&export->arena, "%s%s%s", folder, *folder ? "/" : "", name);
+}
+
+static void add_box(struct export *export, struct out_key *key, const struct box *box, int64_t rank)
+{
+    struct dcp_plan *plan = export->plan;
+    size_t bytes = (size_t)box->ndim * sizeof(int64_t);
+    if (volume(box->size, box->ndim) > 0 || shape_count(&key->shape) == 0)
+        vec_push(&plan->chunks, (struct chunk){key, arena_copy(&export->arena, box->start, bytes),
+                                               arena_copy(&export->arena, box->size, bytes), rank});
+}
+
+static void add_original(struct dcp_plan *plan, struct chunk chunk, struct window window, enum packing packing)
+{
+    chunk.file = window.file->name;
+    chunk.offset = window.offset;
+    chunk.length = window.length;
+    chunk.is_zstd = packing == PACKING_ZSTD;
+    chunk.is_original = true;
+    vec_push(&plan->chunks, chunk);
+}
+
+/* NULL if it has none that could be used. */
+static struct tensor *stored_tensor(const struct view *view, const struct entry *entry)
+{
+    const struct entry *saved = entry ? catalog_find(view->snapshot->catalog, entry->path) : NULL;
+    struct error ignored;
+    return saved && !saved->tensor->damaged && tensor_pieces(saved->tensor, &ignored) == 0 ? saved->tensor : NULL;
+}
+
+static bool is_in_boxes(const struct tensor *tensor)
+{
+    int64_t held = 0;
+    vec_each (piece, &tensor->pieces) {
+        if (piece->flat_count >= 0)
+            return false;
+        held += piece->copy == 0 ? piece_count(piece, tensor->shape.ndim) : 0;
+    }
+    return held == shape_count(&tensor->shape);
+}
+
+static bool can_keep(const struct view *view, const struct member *member)
+{
+    const struct tensor *tensor = member->source->changed_ns ? NULL : stored_tensor(view, member->source);
+    for (size_t i = 0; tensor && i < tensor->pieces.count; i++)
+        if (tensor->pieces.at[i].source.kind != SOURCE_ITEM ||
+            piece_check(&tensor->pieces.at[i], tensor, &(struct error){0}) < 0)
+            return false;
+    return tensor && is_in_boxes(tensor);
+}
+
+static bool can_keep_files(const struct export *export)
+{
+    const struct view *view = export->view;
+    const struct dcp_plan *plan = export->plan;
+    if (!view->snapshot->catalog->dcp_keys.count || !spec_is_empty(&view->spec) || export->options->like)
+        return false;
+    vec_each (key, &plan->keys)
+        if (key->member && !key->as_number && !key->member->source->changed_ns && !can_keep(view, key->member))
+            return false;
+    return true;
+}
+
+/* Its own saved boxes; for a primed state, those of its weight; for a flat sharding, rows. */
+static void cut_as_saved(struct export *export, struct out_key *key)
+{
+    const struct view *view = export->view;
+    const struct member *member = key->member;
+    const struct tensor *own = stored_tensor(view, member->source);
+    bool follows = !own && member->form != FORM_UNKNOWN;
+    const struct tensor *model =
+        follows ? stored_tensor(view, snapshot_weight(view->snapshot, member->entry->fqn)) : own;
+    int64_t ranks = json_integer_value(json_object_get(view->snapshot->catalog->facts, "ranks"));
+    struct box whole = box_whole(&key->shape);
+    if (!model || key->shape.ndim == 0 || member->form == FORM_SCALAR || (follows && member->form == FORM_PER_SHARD)) {
+        add_box(export, key, &whole, 0);
+    } else if (!is_in_boxes(model)) {
+        for (int64_t rank = 0; rank < ranks; rank++) {
+            struct box rows = whole;
+            box_chunk(&rows, 0, ranks, rank);
+            add_box(export, key, &rows, rank);
+        }
+    } else {
+        vec_each (piece, &model->pieces) {
+            struct box box = piece_box(piece, model->shape.ndim);
+            if (piece->copy == 0 && piece_count(piece, box.ndim) > 0 && (!follows || member_box_leads(member, &box))) {
+                box = follows ? member_box_for(member, &box) : box;
+                add_box(export, key, &box, piece->rank);
+            }
+        }
+    }
+}
+
+static void cut_tensor(struct export *export, struct out_key *key)
+{
+    const struct view *view = export->view;
+    struct dcp_plan *plan = export->plan;
+    const struct member *member = key->member;
+    struct box box;
+    key->shape = member->whole.tensor->shape;
+    if (member->whole.tensor->damaged && !export->refusal)
+        export->refusal = arena_format(
+            &export->arena, "%s is damaged (see problems.txt); a view with skip= leaves it out", member->path);
+    if (shape_count(&key->shape) == 0) {
+        box = box_whole(&key->shape);
+        add_box(export, key, &box, 0);
+    } else if (plan->keeps_files && can_keep(view, member)) {
+        vec_each (piece, &member->whole.tensor->pieces)
+            if (piece->copy == 0 && piece_count(piece, key->shape.ndim) > 0)
+                add_original(plan, (struct chunk){key, piece->start, piece->size}, piece->source.window,
+                             piece->source.packing);
+    } else if (!view->spec.ranks || member->form == FORM_UNKNOWN) {
+        cut_as_saved(export, key);
+    } else if (member->form == FORM_PER_SHARD) {
+        key->shape.dim[0] = view_distinct_shards(view, member);
+        for (int64_t shard = 0; shard < key->shape.dim[0]; shard++)
+            add_box(export, key, &(struct box){1, {shard}, {1}}, shard);
+    } else {
+        for (int64_t rank = 0; rank < view->spec.ranks; rank++)
+            if (view_distinct_box(view, member, rank, &box))
+                add_box(export, key, &box, rank);
+    }
+}
+
+static void write_value(struct torch_writer *writer, const struct out_key *key)
+{
+    bool is_groups = !key->as_tuples && json_is_object(json_array_get(key->value, 0));
+    if (!is_groups) {
+        pickle_json(&writer->pickle, key->value, key->as_tuples);
+        return;
+    }
+    pickle_op(&writer->pickle, OP_EMPTY_LIST);
+    for (size_t g = 0; g < json_array_size(key->value); g++) {
+        pickle_open_dict(&writer->pickle);
+        torch_writer_options(writer, json_array_get(key->value, g));
+        pickle_string(&writer->pickle, "params");
+        pickle_json(&writer->pickle, json_object_get(json_array_get(key->value, g), "params"), false);
+        pickle_close_dict(&writer->pickle);
+        pickle_op(&writer->pickle, OP_APPEND);
+    }
+}
+
+static void write_item(const struct chunk *chunk, struct vfile *out)
+{
+    static const int64_t origin[MAX_AXES];
+    const struct out_key *key = chunk->key;
+    struct torch_writer writer;
+    if (key->bytes) {
+        vfile_add_window(out, key->bytes->window);
+        return;
+    }
+    torch_writer_begin(&writer);
+    if (key->value) {
+        write_value(&writer, key);
+    } else if (key->as_number) {
+        torch_writer_number(&writer, &key->member->whole, key->member->path);
+    } else {
+        struct region region = key->member->whole;
+        region.start = shape_equal(&key->shape, &region.tensor->shape) ? chunk->start : origin; /* a count, repeated */
+        region.size = chunk->size;
+        torch_writer_tensor(&writer, &region, key->member->path);
+    }
+    torch_writer_end(&writer, out);
+}
+
+static void build_data(const struct export *export, const struct export_file *file, struct vfile *out)
+{
+    const struct dcp_plan *plan = export->plan;
+    for (size_t i = file->first; i < file->first + file->count; i++)
+        write_item(plan->by_file[i], out);
+}
+
+static int compare_places(const void *left, const void *right)
+{
+    const struct chunk *a = *(struct chunk *const *)left, *b = *(struct chunk *const *)right;
+    int order = strcmp(a->key->folder, b->key->folder);
+    order = order ? order : compare_i64(a->rank, b->rank);
+    return order ? order : (a > b) - (a < b);
+}
+
+static const char *name_changes(struct export *export, const char *folder)
+{
+    for (int number = 0;; number++) { /* the source may be such an export itself */
+        const char *name = in_folder(export, folder, arena_format(&export->arena, "__changes_%d.distcp", number));
+        if (!map_get(&export->view->snapshot->catalog->files.files_by_name, name))
+            return name;
+    }
+}
+
+static void lay_out(struct export *export, struct dcp_plan *plan)
+{
+    size_t count = 0;
+    plan->by_file = arena_alloc(&export->arena, plan->chunks.count, sizeof *plan->by_file);
+    vec_each (chunk, &plan->chunks) {
+        chunk->rank = plan->keeps_files ? 0 : chunk->rank;
+        if (!chunk->is_original)
+            plan->by_file[count++] = chunk;
+    }
+    qsort(plan->by_file, count, sizeof *plan->by_file, compare_places);
+    struct vfile *scratch = vfile_new();
+    struct export_file *file = NULL;
+    for (size_t i = 0; i < count; i++) {
+        struct chunk *chunk = plan->by_file[i];
+        const struct chunk *previous = i ? plan->by_file[i - 1] : NULL;
+        const char *folder = chunk->key->folder;
+        if (previous && file && previous->rank == chunk->rank && text_is(previous->key->folder, folder)) {
+            chunk->file = previous->file;
+            chunk->offset = previous->offset + previous->length;
+        } else {
+            chunk->file = plan->keeps_files
+                              ? name_changes(export, folder)
+                              : in_folder(export, folder,
+                                          arena_format(&export->arena, "__%lld_0.distcp", (long long)chunk->rank));
+            file = export_add(export, in_folder(export, "dcp", chunk->file), build_data, NULL);
+            file->first = i;
+        }
+        vfile_clear(scratch);
+        write_item(chunk, scratch);
+        chunk->length = vfile_finish(scratch);
+        file->count++;
+        file->size_plus_one = chunk->offset + chunk->length + 1;
+    }
+    vfile_free(scratch);
+}
+
+static void add_originals(struct export *export, const struct dcp_plan *plan)
+{
+    const struct fileset *files = &export->view->snapshot->catalog->files;
+    struct map added = {0};
+    vec_each (chunk, &plan->chunks) {
+        if (chunk->is_original && !map_get(&added, chunk->file)) {
+            struct file *file = map_get(&files->files_by_name, chunk->file);
+            map_put(&added, chunk->file, file);
+            export_add_copy(export, in_folder(export, "dcp", chunk->file), file, true);
+        }
+    }
+    map_free(&added);
+}
+
+/* What the trainer saved beside its DCP files, and will look for there. */
+static void add_companions(struct export *export)
+{
+    static const char *const others[] = {".manager_metadata", "latest_checkpointed_iteration.txt", NULL};
+    const struct catalog *catalog = export->view->snapshot->catalog;
+    const struct listing *listing = map_get(&catalog->files.listings_by_name, "");
+    struct map taken = {0};
+    vec_each (file, &export->files)
+        map_put(&taken, (*file)->name, *file);
+    for (size_t i = 0; listing && i < listing->files.count; i++) {
+        const char *name = listing->files.at[i], *path = in_folder(export, "dcp", name);
+        struct file *file = map_get(&catalog->files.files_by_name, name);
+        if (!file && text_matches_any(name, others))
+            file = export_open(export, catalog->location.root, name);
+        if (file && !file->fault && !text_matches_any(name, NOT_COMPANIONS) && !map_get(&taken, path))
+            export_add_copy(export, path, file, true);
+    }
+    map_free(&taken);
+}
+
+/* Accelerate loads each of its folders by itself; the one at the top loads them all. */
+static void add_metadata(struct export *export, const struct dcp_plan *plan)
+{
+    struct map folders = {0}, keys = {0};
+    bool distinct = true;
+    vec_each (key, &plan->keys) {
+        if (*key->folder && !map_get(&folders, key->folder))
+            export_add(export, arena_format(&export->arena, "dcp/%s/.metadata", key->folder), dcp_build_metadata,
+                       key->folder)
+                ->completes = true;
+        distinct &= !map_get(&keys, key->key);
+        map_put(&folders, key->folder, key);
+        map_put(&keys, key->key, key);
+    }
+    if (distinct)
+        export_add(export, "dcp/.metadata", dcp_build_metadata, NULL)->completes = true;
+    map_free(&folders);
+    map_free(&keys);
+}
+
+static void free_plan(void *context)
+{
+    struct dcp_plan *plan = context;
+    vec_free(&plan->keys);
+    vec_free(&plan->chunks);
+}
+
+void plan_dcp(struct export *export)
+{
+    struct dcp_plan *plan = export->plan = arena_new(&export->arena, struct dcp_plan);
+    bool from_dcp = export->view->snapshot->catalog->dcp_keys.count > 0;
+    export->free_plan = free_plan;
+    export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER | (from_dcp ? CARRIES_EXTRAS : 0));
+    dcp_choose_keys(export, plan);
+    plan->keeps_files = can_keep_files(export);
+    vec_each (key, &plan->keys) {
+        key->first_chunk = plan->chunks.count;
+        if (plan->chunks.count > MAX_PIECES)
+            export->refusal = "it would be past the limit of 32 Mi shards; use a view with fewer ranks";
+        else if (key->member && !key->as_number)
+            cut_tensor(export, key);
+        else if (key->bytes && plan->keeps_files)
+            add_original(plan, (struct chunk){key}, key->bytes->window, key->bytes->packing);
+        else
+            vec_push(&plan->chunks, (struct chunk){key, .is_zstd = key->bytes && key->bytes->packing == PACKING_ZSTD});
+        key->chunk_count = plan->chunks.count - key->first_chunk;
+        struct error err;
+        if (key->bytes && (file_check(key->bytes->window.file, &err) < 0 ||
+                           !range_fits(key->bytes->window.offset, key->bytes->window.length,
+                                       window_whole(key->bytes->window.file).length)))
+            export->refusal =
+                arena_format(&export->arena, "the item %s is lost with %s", key->key, key->bytes->window.file->name);
+    }
+    add_originals(export, plan);
+    lay_out(export, plan);
+    if (from_dcp && !export->options->like)
+        add_companions(export);
+    add_metadata(export, plan);
+}

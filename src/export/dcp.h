@@ -1,0 +1,38 @@
+/* Shared by the files of the dcp/ export: the keys are chosen first, then cut into chunks and laid out in files. */
+#pragma once
+
+#include "export/exporter.h"
+
+/* Exactly one of member, value and bytes is set. */
+struct out_key {
+    const char *folder, *key;
+    json_t *steps; /* NULL where the source had none */
+    const struct member *member;
+    bool as_number;
+    const json_t *value;
+    bool as_tuples;
+    const struct packed *bytes;
+    struct shape shape; /* of a tensor as exported */
+    size_t first_chunk, chunk_count;
+};
+
+/* One item of a .distcp file. */
+struct chunk {
+    const struct out_key *key;
+    const int64_t *start, *size; /* NULL for a bytes item */
+    int64_t rank;
+    const char *file; /* below dcp/ */
+    uint64_t offset, length;
+    bool is_zstd, is_original;
+};
+
+struct dcp_plan {
+    VEC(struct out_key) keys;
+    VEC(struct chunk) chunks; /* by key */
+    struct chunk **by_file;   /* those that are written anew */
+    bool keeps_files;
+};
+
+void dcp_choose_keys(struct export *export, struct dcp_plan *plan);
+/* The subject is the folder whose keys it lists, or NULL for all. */
+void dcp_build_metadata(const struct export *export, const struct export_file *file, struct vfile *out);
