@@ -1,0 +1,348 @@
+#include "audit/check.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <zlib.h>
+
+#include "audit/sweep.h"
+#include "base/checked.h"
+#include "codec/sniff.h"
+#include "codec/zip.h"
+#include "format/claims.h"
+#include "tensor/cast.h"
+#include "tensor/stats.h"
+
+struct subject {
+    const struct entry *entry;
+    const struct piece *piece;
+};
+
+/* A zip entry whose bytes are not those that were saved. */
+struct bad_bytes {
+    struct window window;
+    const char *name;
+};
+
+struct checker {
+    struct catalog *catalog;
+    struct progress *progress;
+    VEC(struct subject) subjects;
+    struct scratch scratch;
+
+    pthread_mutex_t lock;
+    struct findings *findings;
+    VEC(struct bad_bytes) bad;
+};
+
+static void PRINTF_LIKE(3) report(struct checker *checker, struct finding finding, const char *format, ...)
+{
+    char text[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    pthread_mutex_lock(&checker->lock);
+    finding.text = arena_strdup(&checker->findings->arena, text);
+    finding.element = arena_strdup(&checker->findings->arena, finding.element);
+    vec_push(&checker->findings->list, finding);
+    pthread_mutex_unlock(&checker->lock);
+}
+
+static struct finding about(const struct subject *subject, enum severity severity)
+{
+    const struct file *file = piece_file(subject->piece);
+    return (struct finding){severity, subject->entry->path, NULL, file ? file->name : NULL, subject->piece->rank};
+}
+
+static struct finding about_file(const struct file *file, enum severity severity)
+{
+    return (struct finding){severity, .file = file->name, .rank = -1};
+}
+
+/* 1 if the entry's bytes do not have its CRC. */
+static int check_crc(struct zip *zip, struct zip_entry *entry, char *block, struct packed *packed, struct error *err)
+{
+    struct window plain;
+    if (zip_locate(zip, entry, packed, err) < 0 || (entry->crc && unpack_acquire(packed, &plain, err) < 0))
+        return -1;
+    if (!entry->crc) /* the writer may leave them out */
+        return 0;
+    uLong crc = 0;
+    int rc = 0;
+    for (uint64_t at = 0; rc == 0 && at < plain.length; at += 256 * KiB) {
+        size_t length = min_u64(256 * KiB, plain.length - at);
+        rc = window_read(plain, at, block, length, err);
+        crc = rc == 0 ? crc32(crc, (const Bytef *)block, (uInt)length) : crc;
+    }
+    unpack_release(plain);
+    return rc < 0 ? -1 : crc != entry->crc;
+}
+
+/* A bad entry is reported as `finding` says, or, if that names no tensor, kept until its tensors are looked up. */
+static void check_zip(struct checker *checker, const struct packed *bytes, struct finding finding, char *block)
+{
+    struct window plain = {0};
+    struct zip zip = {0};
+    struct error err;
+    struct packed packed;
+    bool opened = unpack_acquire(bytes, &plain, &err) == 0 && sniff_content(plain) == CONTENT_ZIP &&
+                  zip_open(&zip, plain, &err) == 0;
+    for (size_t i = 0; opened && i < zip.entries.count; i++) { /* what does not open has been reported by others */
+        int rc = check_crc(&zip, &zip.entries.at[i], block, &packed, &err);
+        if (rc < 0)
+            report(checker, finding, "%s", err.text);
+        else if (rc && finding.path)
+            report(checker, finding, "the stored CRC does not match (%s): some bit has changed since it was saved",
+                   zip.entries.at[i].name);
+        pthread_mutex_lock(&checker->lock);
+        if (rc > 0 && !finding.path)
+            vec_push(&checker->bad, (struct bad_bytes){packed.window, arena_strdup(&checker->findings->arena,
+                                                                                   zip.entries.at[i].name)});
+        pthread_mutex_unlock(&checker->lock);
+    }
+    zip_close(&zip);
+    unpack_release(plain);
+}
+
+enum oddity { ODD_NAN, ODD_POSITIVE_INF, ODD_NEGATIVE_INF, ODD_NEGATIVE, ODD_DISAGREES, ODDITIES };
+
+static const char *const ODDITY_NAMES[] = {"NaN", "+Inf", "-Inf", "negative, which a mean of squares cannot be",
+                                           "not the same as in another rank's replica"};
+
+struct tally {
+    int64_t count[ODDITIES], first[ODDITIES];
+};
+
+static void count_oddity(struct tally *tally, enum oddity oddity, int64_t position)
+{
+    if (tally->count[oddity]++ == 0)
+        tally->first[oddity] = position;
+}
+
+static void find_oddities(struct tally *tally, const char *block, enum dtype dtype, int64_t first, int64_t count,
+                          bool of_squares)
+{
+    struct stats stats = stats_empty();
+    stats_add(&stats, block, dtype, (size_t)count);
+    for (int64_t i = 0; (stats_finite(&stats) < count || (of_squares && stats.min < 0)) && i < count; i++) {
+        double value;
+        cast_to_doubles(&value, block + (size_t)i * dtype_size(dtype), dtype, 1);
+        if (!isfinite(value) || (of_squares && value < 0))
+            count_oddity(tally,
+                         isnan(value)      ? ODD_NAN
+                         : isfinite(value) ? ODD_NEGATIVE
+                         : value > 0       ? ODD_POSITIVE_INF
+                                           : ODD_NEGATIVE_INF,
+                         first + i);
+    }
+}
+
+/* A mask is -Inf, and a quantization observer starts at both. */
+static enum severity severity_of(const struct entry *entry, enum oddity oddity)
+{
+    static const char *const observers[] = {"*.min_val", "*.max_val", NULL};
+    bool is_weight = entry->role == ROLE_MODEL;
+    bool expected = entry->role == ROLE_EXTRA || (is_weight && oddity == ODD_NEGATIVE_INF) ||
+                    (is_weight && oddity == ODD_POSITIVE_INF && text_matches_any(entry->fqn, observers)) ||
+                    (is_weight && oddity == ODD_DISAGREES && name_is_rank_local(entry->fqn));
+    return expected ? PROBLEM_NOTE : PROBLEM_DAMAGE;
+}
+
+static int scan_piece(struct checker *checker, const struct subject *subject, struct tensor *part, char *block,
+                      struct tally *tally, struct error *err)
+{
+    const struct piece *piece = subject->piece;
+    struct region own = region_whole(part);
+    struct region first_copy = {subject->entry->tensor, part->dtype,       piece->start,     piece->size,
+                                piece->flat_count >= 0, piece->flat_start, piece->flat_count};
+    bool of_squares = subject->entry->state && strstr(subject->entry->state, "exp_avg_sq");
+    bool is_real = DTYPES[part->dtype].class == CLASS_FLOAT || DTYPES[part->dtype].class == CLASS_COMPLEX;
+    size_t size = dtype_size(part->dtype);
+    char *other = block + SWEEP_BLOCK_BYTES;
+    for (int64_t at = 0, end = shape_count(&part->shape), count; at < end; at += count) {
+        if ((count = read_block(&own, at, end, block, checker->progress, err)) < 0)
+            return -1;
+        if (is_real)
+            find_oddities(tally, block, part->dtype, at, count, of_squares);
+        if (piece->copy && read_block(&first_copy, at, end, other, NULL, err) > 0 &&
+            memcmp(block, other, (size_t)count * size) != 0)
+            for (size_t i = 0; i < (size_t)count; i++)
+                if (memcmp(block + i * size, other + i * size, size) != 0)
+                    count_oddity(tally, ODD_DISAGREES, at + (int64_t)i);
+    }
+    return 0;
+}
+
+static int check_piece(void *context, size_t index, size_t worker, struct error *err)
+{
+    struct checker *checker = context;
+    const struct subject *subject = &checker->subjects.at[index];
+    const struct piece *piece = subject->piece;
+    const struct tensor *whole = subject->entry->tensor;
+    char *block = scratch_for(&checker->scratch, worker, 2);
+    struct box box = piece_box(piece, whole->shape.ndim);
+    struct arena arena = {0};
+    struct tensor part;
+    struct tally tally = {0};
+    int64_t at[MAX_AXES];
+    tensor_of_piece(&part, &arena, whole, piece);
+    if (scan_piece(checker, subject, &part, block, &tally, err) < 0) {
+        struct finding finding = about(subject, PROBLEM_DAMAGE);
+        box_locate(&box, piece->flat_start, at);
+        struct shape_text element = ints_text(at, box.ndim);
+        finding.element = element.text;
+        report(checker, finding, "%s", err->text);
+    } else if (piece->source.kind == SOURCE_ITEM) {
+        check_zip(checker, &(struct packed){piece->source.window, piece->source.packing, piece->source.most},
+                  about(subject, PROBLEM_DAMAGE), block);
+    }
+    for (int oddity = 0; oddity < ODDITIES; oddity++) {
+        if (!tally.count[oddity])
+            continue;
+        struct finding finding = about(subject, severity_of(subject->entry, (enum oddity)oddity));
+        box_locate(&box, piece->flat_start + tally.first[oddity], at);
+        struct shape_text element = ints_text(at, box.ndim);
+        finding.element = element.text;
+        report(checker, finding, "%" PRId64 " %s %s", tally.count[oddity],
+               tally.count[oddity] == 1 ? "element is" : "elements, from this one on, are", ODDITY_NAMES[oddity]);
+    }
+    tensor_release(&part);
+    arena_free(&arena);
+    return 0;
+}
+
+/* safetensors has no checksum, so this is all that can be said of one that a crash left unfinished. */
+static void check_tail(struct checker *checker, struct file *file, char *block)
+{
+    enum { TAIL_BYTES = 4096 };
+    struct window whole = window_whole(file);
+    struct error err;
+    if (whole.length > TAIL_BYTES && window_read(whole, whole.length - TAIL_BYTES, block, TAIL_BYTES, &err) == 0 &&
+        !*block && memcmp(block, block + 1, TAIL_BYTES - 1) == 0)
+        report(checker, about_file(file, PROBLEM_NOTE),
+               "ends in zeros; unless its last tensor is zero, its copy or save did not finish");
+}
+
+static int check_file(void *context, size_t index, size_t worker, struct error *unused)
+{
+    (void)unused;
+    struct checker *checker = context;
+    const struct catalog *catalog = checker->catalog;
+    char *block = scratch_for(&checker->scratch, worker, 2);
+    if (index >= catalog->files.files.count) {
+        const struct dcp_key *key = &catalog->dcp_keys.at[index - catalog->files.files.count];
+        if (key->bytes.window.file)
+            check_zip(checker, &key->bytes,
+                      (struct finding){PROBLEM_DAMAGE, key->key, NULL, key->bytes.window.file->name, -1}, block);
+        return 0;
+    }
+    struct file *file = catalog->files.files.at[index];
+    if (text_has_suffix(file->name, ".safetensors"))
+        check_tail(checker, file, block);
+    else if (!text_has_suffix(file->name, ".distcp"))
+        check_zip(checker, &(struct packed){window_whole(file)}, about_file(file, PROBLEM_DAMAGE), block);
+    return 0;
+}
+
+static void blame_bad_bytes(struct checker *checker)
+{
+    struct map named = {0};
+    vec_each (bad, &checker->bad)
+        map_put_in(&named, bad->window.file, arena_format(&checker->findings->arena, "%" PRIu64, bad->window.offset),
+                   bad);
+    for (size_t i = 0; checker->bad.count && i < checker->subjects.count; i++) {
+        const struct subject *subject = &checker->subjects.at[i];
+        char offset[24];
+        snprintf(offset, sizeof offset, "%" PRIu64,
+                 piece_file(subject->piece) ? subject->piece->source.window.offset : 0);
+        struct bad_bytes *bad = map_get_in(&named, piece_file(subject->piece), offset);
+        if (bad) {
+            report(checker, about(subject, PROBLEM_DAMAGE),
+                   "the stored CRC does not match (%s): some bit of the storage that holds it has changed since it was "
+                   "saved",
+                   bad->name);
+            bad->window.length = 0;
+        }
+    }
+    vec_each (bad, &checker->bad)
+        if (bad->window.length)
+            report(checker, about_file(bad->window.file, PROBLEM_DAMAGE),
+                   "the stored CRC does not match (%s): some bit has changed since it was saved", bad->name);
+    map_free(&named);
+}
+
+static void list_subjects(struct checker *checker)
+{
+    struct map seen = {0};
+    struct error err;
+    vec_each (entry, &checker->catalog->entries) {
+        if (!entry->tensor || map_get_in(&seen, entry->tensor, ""))
+            continue;
+        map_put_in(&seen, entry->tensor, "", entry);
+        if (tensor_pieces(entry->tensor, &err) < 0)
+            report(checker, (struct finding){PROBLEM_DAMAGE, entry->path, .rank = -1}, "%s", err.text);
+        vec_each (piece, &entry->tensor->pieces) {
+            int64_t count = piece_count(piece, entry->tensor->shape.ndim);
+            checker->progress->total += (uint64_t)count * dtype_size(entry->tensor->dtype);
+            if (count)
+                vec_push(&checker->subjects, (struct subject){entry, piece});
+        }
+    }
+    map_free(&seen);
+}
+
+static int compare_findings(const void *left, const void *right)
+{
+    const struct finding *a = left, *b = right;
+    int order = compare_i64(b->severity, a->severity);
+    order = order ? order : text_compare_natural(a->path ? a->path : "", b->path ? b->path : "");
+    order = order ? order : compare_i64(a->rank, b->rank);
+    order = order ? order : text_compare_natural(a->element ? a->element : "", b->element ? b->element : "");
+    return order ? order : text_compare_natural(a->text, b->text);
+}
+
+/* What indexing found starts with the name of a file or a tensor, where it is about one. */
+static void add_known_problems(struct checker *checker)
+{
+    struct catalog *catalog = checker->catalog;
+    struct map reported = {0};
+    vec_each (finding, &checker->findings->list)
+        if (finding->path && finding->severity == PROBLEM_DAMAGE)
+            map_put(&reported, finding->path, checker);
+    vec_each (problem, &catalog->problems.list) {
+        const char *colon = strstr(problem->text, ": ");
+        const char *subject =
+            arena_strndup(&checker->findings->arena, problem->text, colon ? (size_t)(colon - problem->text) : 0);
+        bool is_file = map_get(&catalog->files.files_by_name, subject), is_path = catalog_find(catalog, subject);
+        if (!is_path || !map_get(&reported, subject) || strstr(problem->text, "overlaps"))
+            report(checker,
+                   (struct finding){problem->severity, is_path ? subject : NULL, NULL, is_file ? subject : NULL, -1},
+                   "%s", is_file || is_path ? colon + 2 : problem->text);
+    }
+    map_free(&reported);
+}
+
+void check_catalog(struct catalog *catalog, struct findings *findings, struct progress *progress)
+{
+    struct checker checker = {catalog, progress, .findings = findings};
+    struct error unused;
+    pthread_mutex_init(&checker.lock, NULL);
+    list_subjects(&checker);
+    storage_for(checker.subjects.count, check_piece, &checker, &unused);
+    storage_for(catalog->files.files.count + catalog->dcp_keys.count, check_file, &checker, &unused);
+    blame_bad_bytes(&checker);
+    add_known_problems(&checker);
+    vec_sort(&findings->list, compare_findings);
+    vec_free(&checker.subjects);
+    vec_free(&checker.bad);
+    scratch_free(&checker.scratch);
+    pthread_mutex_destroy(&checker.lock);
+}
+
+void findings_free(struct findings *findings)
+{
+    vec_free(&findings->list);
+    arena_free(&findings->arena);
+}
