@@ -1,0 +1,366 @@
+#include "tree/copy.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/checked.h"
+#include "base/disk.h"
+
+enum { CHUNK_BYTES = 512 << 10 }; /* stays in cache between the read and the write */
+
+struct job {
+    struct node node;
+    const char *path, *name; /* in the tree, and below the destination */
+    uint64_t size;
+    bool mine;
+
+    struct vfile *file;
+    int fd;
+    uint64_t next;         /* the first byte that no thread has taken */
+    _Atomic uint64_t left; /* bytes not yet written */
+    bool ready;
+};
+
+struct copier {
+    const struct copy_options *options;
+    const char *destination, *top; /* top: where the files are being written */
+    VEC(struct job) jobs;
+    strings folders;
+    struct arena arena;
+
+    pthread_mutex_t lock;
+    pthread_cond_t opened;
+    size_t started, end;
+    VEC(struct job *) active;
+    bool failed;
+};
+
+static const struct file *original_of(const struct job *job)
+{
+    return node_is_export(&job->node) ? job->node.slot->file->original : NULL;
+}
+
+static bool completes(const struct job *job)
+{
+    return node_is_export(&job->node) && job->node.slot->file->completes;
+}
+
+/* Takes over the node. */
+static int collect(struct copier *copier, struct node *node, const char *path, const char *name, struct error *err)
+{
+    if (node->type == NODE_FILE) {
+        vec_push(&copier->jobs, (struct job){*node, path, name, node_size(node), true, .fd = -1});
+        *node = (struct node){0};
+        return 0;
+    }
+    children list = {0};
+    int rc = node_enter(node, err);
+    vec_push(&copier->folders, name);
+    node_list(node, &copier->arena, &list);
+    vec_each (entry, &list) {
+        struct node child;
+        if (rc == 0 && entry->type != NODE_LINK && (rc = node_child(node, entry->name, 0, &child, err)) == 0)
+            rc = collect(copier, &child, arena_format(&copier->arena, "%s/%s", path, entry->name),
+                         arena_format(&copier->arena, "%s/%s", name, entry->name), err);
+    }
+    vec_free(&list);
+    node_release(node);
+    return rc;
+}
+
+/* The largest first, so that threads and parts end together; and last what makes a folder look loadable. */
+static int compare_jobs(const void *left, const void *right)
+{
+    const struct job *a = left, *b = right;
+    int order = completes(a) - completes(b);
+    order = order ? order : node_is_report(&a->node) - node_is_report(&b->node);
+    order = order ? order : compare_i64((int64_t)b->size, (int64_t)a->size);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+static int start_job(struct copier *copier, struct job *job, struct error *err)
+{
+    char *path = xformat("%s%s", copier->top, job->name), first;
+    const struct file *original = copier->options->link ? original_of(job) : NULL;
+    int rc = 0;
+    job->file = node_open(&job->node, job->path);
+    job->left = original ? 0 : job->file->size;
+    job->size = job->left;
+    unlink(path); /* of an earlier try of this part */
+    if (job->file->refusal || (original && job->file->size))
+        rc = vfile_read(job->file, 0, 1, &first, err);
+    if (rc == 0 && original && symlink(original->path, path) < 0)
+        rc = fail_errno(err, "cannot link %s%s", copier->destination, job->name);
+    if (rc == 0 && !original && (job->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) < 0)
+        rc = fail_errno(err, "cannot write %s%s", copier->destination, job->name);
+    free(path);
+    return rc;
+}
+
+static int finish_job(struct copier *copier, struct job *job, bool keep, struct error *err)
+{
+    int rc = keep && job->fd >= 0 && fsync(job->fd) < 0 && errno != EINVAL
+                 ? fail_errno(err, "cannot write %s%s", copier->destination, job->name)
+                 : 0;
+    if (job->fd >= 0 && close(job->fd) < 0 && keep && rc == 0)
+        rc = fail_errno(err, "cannot write %s%s", copier->destination, job->name);
+    vfile_free(job->file);
+    job->file = NULL;
+    job->fd = -1;
+    return rc;
+}
+
+/* Writers of one file wait for each other in the kernel, so a thread helps with another's only when no file is left. */
+static struct job *next_job(struct copier *copier, struct error *err, int *rc)
+{
+    while (!copier->failed && copier->started < copier->end) {
+        struct job *job = &copier->jobs.at[copier->started++];
+        if (!job->mine)
+            continue;
+        vec_push(&copier->active, job);
+        pthread_mutex_unlock(&copier->lock);
+        *rc = start_job(copier, job, err);
+        if (*rc == 0 && job->size == 0)
+            *rc = finish_job(copier, job, true, err);
+        pthread_mutex_lock(&copier->lock);
+        job->ready = true;
+        copier->failed |= *rc < 0;
+        pthread_cond_broadcast(&copier->opened);
+        if (job->size)
+            return job;
+    }
+    for (size_t i = 0; !copier->failed && i < copier->active.count;) {
+        struct job *job = copier->active.at[i];
+        if (!job->ready)
+            pthread_cond_wait(&copier->opened, &copier->lock);
+        else if (job->next < job->size)
+            return job;
+        else
+            copier->active.at[i] = copier->active.at[--copier->active.count];
+    }
+    return NULL;
+}
+
+static int copy_chunks(void *context, size_t index, size_t worker, struct error *err)
+{
+    (void)index, (void)worker;
+    struct copier *copier = context;
+    struct progress *progress = copier->options->progress;
+    size_t width = storage_width();
+    char *chunk = xmalloc(CHUNK_BYTES), *name = NULL;
+    struct job *job = NULL;
+    int rc = 0;
+    pthread_mutex_lock(&copier->lock);
+    while (!copier->failed && storage_width() <= width) {
+        if (!job || job->next == job->size) {
+            job = next_job(copier, err, &rc);
+            free(name);
+            name = job ? xformat("%s%s", copier->destination, job->name) : NULL;
+        }
+        if (!job || copier->failed)
+            break;
+        uint64_t offset = job->next, length = min_u64(CHUNK_BYTES, job->size - offset);
+        job->next += length;
+        pthread_mutex_unlock(&copier->lock);
+        rc = progress->cancelled ? fail(err, EINTR, "interrupted")
+             : vfile_read(job->file, offset, length, chunk, err) < 0
+                 ? -1
+                 : disk_write(job->fd, chunk, length, (int64_t)offset, name, err);
+        progress->done += length;
+        if (rc == 0 && (job->left -= length) == 0)
+            rc = finish_job(copier, job, true, err);
+        pthread_mutex_lock(&copier->lock);
+        copier->failed |= rc < 0;
+    }
+    pthread_cond_broadcast(&copier->opened);
+    pthread_mutex_unlock(&copier->lock);
+    free(chunk);
+    free(name);
+    return rc;
+}
+
+static bool has_work(const struct copier *copier)
+{
+    vec_each (job, &copier->active)
+        if ((*job)->next < (*job)->size)
+            return true;
+    return copier->started < copier->end;
+}
+
+static int write_files(struct copier *copier, struct error *err)
+{
+    int rc = 0;
+    vec_each (folder, &copier->folders)
+        rc = rc < 0 ? rc : disk_make_folders(arena_format(&copier->arena, "%s%s", copier->top, *folder), 0777, err);
+    vec_each (job, &copier->jobs)
+        copier->options->progress->total += job->mine && !(copier->options->link && original_of(job)) ? job->size : 0;
+    for (int last = 0; last < 2; last++) {
+        while (copier->end < copier->jobs.count && completes(&copier->jobs.at[copier->end]) == last)
+            copier->end++;
+        while (rc == 0 && has_work(copier)) /* again, and wider, if the storage has turned out to be slow */
+            rc = parallel_for(storage_width(), storage_width(), copy_chunks, copier, err);
+    }
+    vec_each (folder, &copier->folders)
+        rc = rc < 0 ? rc : disk_sync(arena_format(&copier->arena, "%s%s", copier->top, *folder), err);
+    return rc;
+}
+
+static int already_there(const char *destination, struct error *err)
+{
+    return fail(err, EEXIST, "%s: already exists, and is never written over; remove it or choose another name",
+                destination);
+}
+
+/* Renaming a folder cannot replace anything but an empty one. */
+static int publish(struct copier *copier, struct error *err)
+{
+    const char *from = copier->top, *to = copier->destination;
+    int rc = copier->folders.count ? rename(from, to) : renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE);
+    if (rc < 0 && errno == EINVAL && !copier->folders.count) /* network file systems lack the flag */
+        rc = link(from, to) == 0 || (errno != EEXIST && access(to, F_OK) < 0 && rename(from, to) == 0) ? 0 : -1;
+    if (rc < 0)
+        return errno == EEXIST || errno == ENOTEMPTY ? already_there(to, err) : fail_errno(err, "cannot write %s", to);
+    struct error ignored;
+    char *parent = path_parent(to);
+    disk_sync(parent, &ignored);
+    free(parent);
+    return 1;
+}
+
+/* Every part works this out alike. The digest keeps parts of different exports from completing each other. */
+static int share_out(struct copier *copier, uint64_t *digest, struct error *err)
+{
+    const struct copy_options *options = copier->options;
+    uint64_t *loads = xcalloc((size_t)options->parts, sizeof *loads);
+    struct buffer plan = {0};
+    char fingerprint[DIGEST_SIZE] = "";
+    const struct scene *scene = copier->jobs.count ? copier->jobs.at[0].node.scene : NULL;
+    int rc = scene ? catalog_fingerprint(scene->checkpoint->catalog, fingerprint, err) : 0;
+    buffer_printf(&plan, "%s %s %" PRId64 " %d", fingerprint, scene ? scene->name : "",
+                  scene ? scene->moment->changed_ns : 0, options->link);
+    vec_each (job, &copier->jobs) {
+        int64_t lightest = 0;
+        for (int64_t part = 1; part < options->parts; part++)
+            lightest = loads[part] < loads[lightest] ? part : lightest;
+        lightest = node_is_report(&job->node) ? 0 : lightest; /* its size may differ between processes */
+        loads[lightest] += node_is_report(&job->node) ? 0 : job->size + 1;
+        job->mine = lightest == options->part;
+        buffer_printf(&plan, " %s %" PRIu64, job->name, node_is_report(&job->node) ? 0 : job->size);
+    }
+    *digest = XXH3_64bits(plan.data, plan.length);
+    buffer_free(&plan);
+    free(loads);
+    return rc;
+}
+
+static const char *mark_of(struct copier *copier, const char *staging, int64_t part)
+{
+    return arena_format(&copier->arena, "%s/part-%" PRId64 ".done", staging, part);
+}
+
+/* Whichever part finds all the marks renames the folder; of several that do, one wins and the others see that. */
+static int copy_part(struct copier *copier, const char *hidden, struct error *err)
+{
+    const struct copy_options *options = copier->options;
+    uint64_t digest;
+    if (share_out(copier, &digest, err) < 0)
+        return -1;
+    const char *staging =
+        arena_format(&copier->arena, "%s-%" PRId64 "-parts-%016" PRIx64, hidden, options->parts, digest);
+    copier->top = arena_format(&copier->arena, "%s/files", staging);
+    unlink(mark_of(copier, staging, options->part));
+    if (write_files(copier, err) < 0)
+        return -1;
+    int mark = open(mark_of(copier, staging, options->part), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (mark < 0 || close(mark) < 0)
+        return fail_errno(err, "cannot write in %s", staging);
+    for (int64_t part = 0; part < options->parts; part++)
+        if (access(mark_of(copier, staging, part), F_OK) < 0)
+            return access(copier->top, F_OK) < 0;
+    if (publish(copier, err) < 0 && access(copier->top, F_OK) == 0)
+        return -1;
+    disk_remove_tree(staging);
+    return 1;
+}
+
+static int copy_whole(struct copier *copier, const char *hidden, struct error *err)
+{
+    char *staging = arena_format(&copier->arena, "%s-XXXXXX", hidden);
+    if (!mkdtemp(staging))
+        return fail_errno(err, "cannot write %s", copier->destination);
+    copier->top = arena_format(&copier->arena, "%s/partial", staging);
+    int rc = write_files(copier, err) < 0 ? -1 : publish(copier, err);
+    disk_remove_tree(staging);
+    return rc;
+}
+
+static bool is_empty_folder(const char *path)
+{
+    DIR *folder = opendir(path);
+    int seen = 0;
+    while (folder && seen < 3 && readdir(folder))
+        seen++;
+    return folder && closedir(folder) == 0 && seen < 3;
+}
+
+static int check_destination(const struct node *node, const char *destination, const struct copy_options *options,
+                             struct error *err)
+{
+    struct stat status;
+    if (lstat(destination, &status) == 0 &&
+        !(node->type == NODE_FOLDER && S_ISDIR(status.st_mode) && is_empty_folder(destination)))
+        return already_there(destination, err);
+    if (node->scene && path_is_within(destination, node->scene->checkpoint->catalog->path))
+        return fail(err, EINVAL, "%s: is inside the checkpoint, which is never changed; choose a place outside it",
+                    destination);
+    if (options->parts && node->type != NODE_FOLDER)
+        return fail(err, EINVAL, "--part splits a folder between processes, and this is one file");
+    return 0;
+}
+
+int tree_copy(struct node *node, const char *path, const char *destination, const struct copy_options *options,
+              struct error *err)
+{
+    struct copier copier = {options};
+    char *whole = path_resolve(destination), *parent = path_parent(whole);
+    struct stat status;
+    bool is_link = lstat(destination, &status) == 0 && S_ISLNK(status.st_mode);
+    copier.destination = whole;
+    pthread_mutex_init(&copier.lock, NULL);
+    pthread_cond_init(&copier.opened, NULL);
+    int rc = is_link ? already_there(destination, err)
+             : node_enter(node, err) < 0 || check_destination(node, whole, options, err) < 0
+                 ? -1
+                 : collect(&copier, node, path, "", err);
+    vec_sort(&copier.jobs, compare_jobs);
+    bool links_any = false;
+    vec_each (job, &copier.jobs)
+        links_any |= original_of(job) && text_has_suffix(job->name, ".distcp");
+    if (rc == 0 && options->link && !links_any)
+        rc = fail(err, EINVAL,
+                  "--link: %s has none of the checkpoint's own files; it is for export/dcp of a DCP checkpoint that no "
+                  "view or --like changes",
+                  path);
+    const char *hidden = arena_format(&copier.arena, "%s/.%.200s.tmp.ckptfs", parent, text_last(whole, '/'));
+    if (rc == 0)
+        rc = disk_make_folders(parent, 0777, err) < 0 ? -1
+             : options->parts                         ? copy_part(&copier, hidden, err)
+                                                      : copy_whole(&copier, hidden, err);
+    vec_each (job, &copier.jobs) {
+        finish_job(&copier, job, false, err);
+        node_release(&job->node);
+    }
+    vec_free(&copier.jobs);
+    vec_free(&copier.folders);
+    vec_free(&copier.active);
+    arena_free(&copier.arena);
+    pthread_mutex_destroy(&copier.lock);
+    pthread_cond_destroy(&copier.opened);
+    free(parent);
+    free(whole);
+    return rc;
+}

@@ -1,0 +1,149 @@
+#include "tree/steps.h"
+
+#include "base/threads.h"
+
+/* Within this long of a full look at a step, only a change to its own folder is noticed. */
+#define TRUSTED_NS 1000000000LL
+enum { MOST_OPEN = 32 };
+
+static struct step *step_at(struct tree *tree, const char *path)
+{
+    pthread_mutex_lock(&tree->lock);
+    struct step *step = map_get(&tree->by_path, path);
+    if (!step) {
+        step = xcalloc(1, sizeof *step);
+        step->path = xstrdup(path);
+        pthread_mutex_init(&step->lock, NULL);
+        map_put(&tree->by_path, step->path, step);
+        vec_push(&tree->steps, step);
+    }
+    pthread_mutex_unlock(&tree->lock);
+    return step;
+}
+
+struct tree *tree_open(const char *path, const struct settings *settings, struct error *err)
+{
+    struct location location;
+    struct tree *tree = xcalloc(1, sizeof *tree);
+    tree->settings = settings;
+    pthread_mutex_init(&tree->lock, NULL);
+    int rc = location_find(&location, path, err);
+    char *resolved = location_path(&location);
+    tree->top = step_at(tree, resolved);
+    tree->top->is_run = location.is_run;
+    if (rc == 0 && !location.is_run && !(tree->top->checkpoint = checkpoint_open(&location, settings, err)))
+        rc = -1;
+    free(resolved);
+    location_free(&location);
+    if (rc < 0)
+        tree_free(tree);
+    return rc < 0 ? NULL : tree;
+}
+
+void tree_free(struct tree *tree)
+{
+    if (!tree)
+        return;
+    vec_each (step, &tree->steps) {
+        checkpoint_close((*step)->checkpoint);
+        pthread_mutex_destroy(&(*step)->lock);
+        free((*step)->path);
+        free(*step);
+    }
+    vec_free(&tree->steps);
+    map_free(&tree->by_path);
+    pthread_mutex_destroy(&tree->lock);
+    free(tree);
+}
+
+static void close_step(struct step *step)
+{
+    checkpoint_close(step->checkpoint);
+    step->checkpoint = NULL;
+}
+
+static bool look_again(struct step *step, const char *run, const char *name)
+{
+    struct location location = {0};
+    struct error ignored;
+    bool present = run_has(run, name) && location_find(&location, step->path, &ignored) == 0;
+    step->is_run = location.is_run;
+    step->checked_ns = present ? monotonic_ns() : 0;
+    if (step->checkpoint && (!present || !catalog_is_current(step->checkpoint->catalog)))
+        close_step(step);
+    location_free(&location);
+    return present;
+}
+
+struct step *step_child(struct tree *tree, struct step *run, const char *name)
+{
+    struct stat status;
+    char *path = xformat("%s/%s", text_is(run->path, "/") ? "" : run->path, name);
+    pthread_mutex_lock(&tree->lock);
+    struct step *step = map_get(&tree->by_path, path);
+    pthread_mutex_unlock(&tree->lock);
+    if (!step && run_has(run->path, name))
+        step = step_at(tree, path);
+    free(path);
+    if (!step)
+        return NULL;
+    pthread_mutex_lock(&step->lock);
+    bool trusted = step->checked_ns && monotonic_ns() - step->checked_ns < TRUSTED_NS &&
+                   stat(step->path, &status) == 0 && timespec_ns(status.st_ctim) == step->folder_ns;
+    if (!trusted && stat(step->path, &status) == 0)
+        step->folder_ns = timespec_ns(status.st_ctim);
+    bool present = trusted || look_again(step, run->path, name);
+    pthread_mutex_unlock(&step->lock);
+    return present ? step : NULL;
+}
+
+bool step_is_run(struct step *step)
+{
+    pthread_mutex_lock(&step->lock);
+    bool is_run = step->is_run;
+    pthread_mutex_unlock(&step->lock);
+    return is_run;
+}
+
+/* Each open step holds descriptors and memory, and a run can have thousands. */
+static void close_least_used(struct tree *tree)
+{
+    struct step *oldest = NULL;
+    int64_t oldest_ns = INT64_MAX;
+    size_t open = 0;
+    pthread_mutex_lock(&tree->lock);
+    vec_each (each, &tree->steps) {
+        if (pthread_mutex_trylock(&(*each)->lock) != 0)
+            continue;
+        open += (*each)->checkpoint != NULL;
+        if ((*each)->checkpoint && (*each)->used_ns < oldest_ns) {
+            oldest = *each;
+            oldest_ns = oldest->used_ns;
+        }
+        pthread_mutex_unlock(&(*each)->lock);
+    }
+    pthread_mutex_unlock(&tree->lock);
+    if (open > MOST_OPEN && oldest) {
+        pthread_mutex_lock(&oldest->lock);
+        close_step(oldest);
+        pthread_mutex_unlock(&oldest->lock);
+    }
+}
+
+struct checkpoint *step_checkpoint(struct tree *tree, struct step *step, struct error *err)
+{
+    pthread_mutex_lock(&step->lock);
+    bool opens = !step->checkpoint;
+    if (opens) {
+        struct location location;
+        if (location_find(&location, step->path, err) == 0)
+            step->checkpoint = checkpoint_open(&location, tree->settings, err);
+        location_free(&location);
+    }
+    step->used_ns = monotonic_ns();
+    struct checkpoint *checkpoint = step->checkpoint ? checkpoint_hold(step->checkpoint) : NULL;
+    pthread_mutex_unlock(&step->lock);
+    if (opens)
+        close_least_used(tree);
+    return checkpoint;
+}

@@ -1,0 +1,34 @@
+/* The checkpoints under one path: just one, or the steps of a run, each opened when it is first looked into.
+ * Safe from any thread. */
+#pragma once
+
+#include "tree/checkpoint.h"
+
+/* Lives as long as the tree. */
+struct step {
+    char *path;
+
+    pthread_mutex_t lock;
+    bool is_run;
+    int64_t checked_ns, used_ns, folder_ns;
+    struct checkpoint *checkpoint;
+};
+
+struct tree {
+    const struct settings *settings;
+    struct step *top;
+
+    pthread_mutex_t lock;
+    struct map by_path;
+    VEC(struct step *) steps;
+};
+
+/* A single checkpoint is opened now, so that what is wrong with it shows now. NULL on failure. */
+struct tree *tree_open(const char *path, const struct settings *settings, struct error *err);
+void tree_free(struct tree *tree);
+
+/* NULL if the run has no such finished step. */
+struct step *step_child(struct tree *tree, struct step *run, const char *name);
+bool step_is_run(struct step *step);
+/* The caller drops it. NULL on failure. */
+struct checkpoint *step_checkpoint(struct tree *tree, struct step *step, struct error *err);
