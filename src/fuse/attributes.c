@@ -1,0 +1,135 @@
+/* Lookups and attributes, and how long the kernel may keep each. */
+#include <xxhash.h>
+
+#include "base/checked.h"
+#include "fuse/server.h"
+#include "fuse/stage.h"
+#include "tree/edit.h"
+
+#define SETTLED_SECONDS 1.0
+
+void fill_attributes(const struct server *server, const char *path, enum node_type type, bool writable, uint64_t size,
+                     int64_t time_ns, struct stat *status)
+{
+    struct timespec time = {time_ns / 1000000000, time_ns % 1000000000};
+    mode_t mode = type == NODE_FOLDER ? S_IFDIR | (0755 & server->visible)
+                  : type == NODE_LINK ? S_IFLNK | 0777
+                                      : S_IFREG | ((writable ? 0644 : 0444) & server->visible);
+    *status = (struct stat){
+        .st_ino = XXH3_64bits(path, strlen(path)) >> 1 | 2, /* the same on every mount, and in readdir */
+        .st_mode = mode,
+        .st_nlink = 1,
+        .st_uid = server->uid,
+        .st_gid = server->gid,
+        .st_size = (off_t)size,
+        .st_blksize = MiB,
+        .st_blocks = (blkcnt_t)((size + 511) / 512), /* fewer would send cp and tar looking for holes */
+        .st_atim = time,
+        .st_mtim = time,
+        .st_ctim = time,
+    };
+}
+
+/* A file with another incarnation is another file, with a page cache of its own. */
+uint64_t incarnation_of(const struct node *node)
+{
+    if (node->type != NODE_FILE || !node->scene)
+        return node->type;
+    uint64_t identity[] = {node->scene->checkpoint->serial, node_is_export(node) ? (uint64_t)node_time(node) : 0};
+    return XXH3_64bits(identity, sizeof identity) | 4;
+}
+
+/* What this mount cannot change, and another only by overwriting what was saved. */
+static bool is_settled(const struct server *server, const struct node *node)
+{
+    const struct slot *slot = node->slot;
+    if (!slot || node->step != server->tree->top)
+        return false;
+    if (slot->member)
+        return !slot->member->source->changed_ns && !node_is_missing(node) &&
+               !server->tree->settings->overlay.allow_overwrite && !node->scene->view->spec.masters;
+    return (slot->kind == SLOT_FOLDER && (!slot->parent || !slot->parent->parent) && slot != node->scene->root) ||
+           slot->kind == SLOT_LINK || slot->kind == SLOT_VIEWS;
+}
+
+static void describe(const struct server *server, const char *path, const struct node *node, struct stat *status)
+{
+    struct error ignored;
+    fill_attributes(server, path, node->type, node->type == NODE_FILE && node_check_writable(node, &ignored) == 0,
+                    node_size(node), node_time(node), status);
+}
+
+static void describe_phantom(const struct server *server, const struct inode *inode, struct stat *status)
+{
+    fill_attributes(server, inode->path, NODE_FILE, true, inode->stage ? stage_size(inode->stage) : 0, wall_clock_ns(),
+                    status);
+}
+
+static bool is_hidden(const struct server *server, pid_t asker, ino_t file)
+{
+    for (size_t i = 0; asker && i < COUNT_OF(server->moved); i++)
+        if (server->moved[i].pid == asker && server->moved[i].file == file)
+            return true;
+    return false;
+}
+
+int look_up(struct server *server, const char *path, pid_t asker, struct fuse_entry_param *entry)
+{
+    struct node node;
+    struct error err;
+    *entry = (struct fuse_entry_param){0};
+    bool found = tree_resolve(server->tree, path, 0, &node, &err) == 0;
+    if (found) {
+        describe(server, path, &node, &entry->attr);
+        entry->entry_timeout = is_settled(server, &node) ? SETTLED_SECONDS : 0;
+        entry->attr_timeout = node_is_export(&node) && node.type == NODE_FILE ? SETTLED_SECONDS : entry->entry_timeout;
+    }
+    pthread_mutex_lock(&server->lock);
+    struct inode *inode = map_get(&server->by_path, path);
+    if (found && is_hidden(server, asker, entry->attr.st_ino)) {
+        inode = NULL;
+        err.code = ENOENT;
+    } else if (found) {
+        inode = inode_for_locked(server, path, incarnation_of(&node));
+        inode_set_phantom_locked(server, inode, PHANTOM_NOT);
+        inode->is_export = node_is_export(&node) && node.type == NODE_FILE;
+    } else if (inode && inode->phantom) {
+        describe_phantom(server, inode, &entry->attr);
+    } else {
+        inode = NULL;
+    }
+    if (inode) {
+        inode->lookups++;
+        inode->last = entry->attr;
+        entry->ino = inode_number(server, inode);
+    }
+    pthread_mutex_unlock(&server->lock);
+    node_release(&node);
+    return inode ? 0 : err.code == ENOTDIR || err.code == EIO ? err.code : ENOENT;
+}
+
+void get_attributes(struct server *server, fuse_ino_t number, struct stat *status, double *timeout)
+{
+    struct inode *inode = inode_of(server, number);
+    char *path = inode_path(server, number, NULL);
+    struct node node;
+    struct error err;
+    bool found = tree_resolve(server->tree, path, 0, &node, &err) == 0;
+    if (found)
+        describe(server, path, &node, status);
+    *timeout = found && is_settled(server, &node) ? SETTLED_SECONDS : 0;
+    pthread_mutex_lock(&server->lock);
+    bool current = found && inode->phantom != PHANTOM_TEMPORARY &&
+                   (number == FUSE_ROOT_ID || inode->incarnation == incarnation_of(&node));
+    if (current)
+        inode->last = *status;
+    else if (inode->phantom)
+        describe_phantom(server, inode, status);
+    else /* it is gone or replaced, but whoever has it open still has what it was */
+        *status = inode->last;
+    if (inode->is_export)
+        *timeout = SETTLED_SECONDS;
+    pthread_mutex_unlock(&server->lock);
+    node_release(&node);
+    free(path);
+}

@@ -1,0 +1,22 @@
+/* Serves a tree through FUSE. */
+#pragma once
+
+#include "tree/tree.h"
+
+enum direct_io { DIRECT_IO_AUTO, DIRECT_IO_ON, DIRECT_IO_OFF };
+
+struct mount_options {
+    const char *point; /* resolved */
+    strings fuse;      /* what -o gave, one option each */
+    enum direct_io direct_io;
+    void (*ready)(void *context); /* called once the tree can be read */
+    void *context;
+};
+
+/* Returns when it has been unmounted, or a signal has ended it. */
+int mount_serve(struct tree *tree, const struct mount_options *options, struct error *err);
+/* Also clears a mount whose daemon has died. */
+int mount_remove(const char *point, struct error *err);
+/* Whether ckptfs is mounted on this resolved path. */
+bool mount_is_ours(const char *point);
+const char *mount_library_version(void);

@@ -1,0 +1,10 @@
+/* What /proc says of the process behind a request. All are false where it cannot be seen. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* It is exiting because of a signal. */
+bool process_was_killed(pid_t pid);
+bool process_is_running(pid_t pid);
+bool process_is_called(pid_t pid, const char *name);
