@@ -1,0 +1,41 @@
+project('ckptfs', 'c',
+  version: '0.1.0',
+  meson_version: '>= 0.61',
+  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-DCKPTFS_VERSION="@0@"'.format(meson.project_version()),
+  # Statistics must round alike on every processor.
+  '-ffp-contract=off',
+  cc.get_supported_arguments(
+    '-Wconversion', '-Wshadow', '-Wmissing-prototypes', '-Wstrict-prototypes', '-Wvla', '-Wundef', '-Wformat-security',
+    '-fstack-protector-strong',
+    # Zero is the intended value of the fields that an initializer leaves out, and messages are cut on purpose.
+    '-Wno-missing-field-initializers', '-Wno-missing-braces', '-Wno-format-truncation',
+  ),
+  language: 'c',
+)
+
+# A static program is asked for with -Dc_link_args=-static.
+is_static = get_option('c_link_args').contains('-static')
+xxhash = dependency('libxxhash', static: is_static)
+libraries = [
+  xxhash,
+  dependency('sqlite3', static: is_static),
+  dependency('jansson', version: '>= 2.13', static: is_static),
+  dependency('libzstd', static: is_static),
+  dependency('zlib', static: is_static),
+  dependency('threads'),
+  cc.find_library('m'),
+]
+fuse = dependency('fuse3', version: '>= 3.10', static: is_static)
+if cc.has_header('xxh_x86dispatch.h', dependencies: xxhash) and cc.has_function('XXH3_128bits_update_dispatch', dependencies: xxhash)
+  add_project_arguments('-DHAVE_XXH_DISPATCH', language: 'c')
+endif
+
+subdir('src')
+subdir('tests')
+
+ckptfs = executable('ckptfs', program_sources, dependencies: [core, fuse], install: true)

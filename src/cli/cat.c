@@ -1,0 +1,56 @@
+#include <unistd.h>
+
+#include "base/disk.h"
+#include "cli/cli.h"
+#include "tree/reader.h"
+
+enum { BLOCK_BYTES = 256 << 10 };
+
+static int write_out(struct reader *reader, struct error *err)
+{
+    char *block = xmalloc(BLOCK_BYTES);
+    ssize_t count = 1;
+    for (uint64_t at = 0; count > 0; at += (uint64_t)count) {
+        count = reader_read(reader, at, BLOCK_BYTES, block, err);
+        if (count > 0 && disk_write(STDOUT_FILENO, block, (size_t)count, -1, "to standard output", err) < 0)
+            count = -1;
+    }
+    free(block);
+    return (int)count;
+}
+
+static int run(struct invocation *call, struct error *err)
+{
+    const char *path = call->operands.at[1];
+    struct tree *tree = open_tree(call, call->operands.at[0], err);
+    struct node node = {0};
+    int rc = tree ? open_path(tree, path, &node, err) : -1;
+    if (rc == 0 && node.type != NODE_FILE)
+        rc = fail(err, EISDIR, "%s: is a folder; `ckptfs export` writes one to disk, and `ckptfs ls` lists tensors",
+                  path);
+    if (rc == 0 && isatty(STDOUT_FILENO) && node.slot &&
+        (node.slot->kind == SLOT_TENSOR || (node_is_export(&node) && !text_has_suffix(path, ".json"))))
+        rc = fail(err, EINVAL, "%s: is binary, and standard output is a terminal; send it to a file or a pipe", path);
+    if (rc == 0) {
+        struct reader *reader = reader_open(&node, path);
+        rc = write_out(reader, err);
+        for (size_t i = 0; rc == 0 && node_is_export(&reader->node) && i < reader->node.slot->export->notes.count; i++)
+            say("%s: %s", path, reader->node.slot->export->notes.at[i]);
+        reader_drop(reader);
+    }
+    node_release(&node);
+    tree_free(tree);
+    return rc;
+}
+
+const struct command COMMAND_CAT = {
+    "cat",
+    "CKPT PATH",
+    2,
+    2,
+    0,
+    run,
+    "write any file of the tree to standard output",
+    "Writes the file that a mount of CKPT would have at PATH.",
+    "ckptfs cat run/step-1000 model/layers.0.w1.weight.npy > w1.npy",
+};

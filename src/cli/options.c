@@ -1,0 +1,312 @@
+/* The options of all commands, in one table that also gives their help and their -o spellings. */
+#include <math.h>
+#include <stddef.h>
+
+#include "base/checked.h"
+#include "base/disk.h"
+#include "cli/cli.h"
+
+typedef int option_parser(struct invocation *call, const char *value, struct error *err);
+
+static const char *resolved(struct invocation *call, const char *path)
+{
+    char *whole = path_resolve(path);
+    const char *kept = arena_strdup(&call->arena, whole);
+    free(whole);
+    return kept;
+}
+
+static char *read_file(struct invocation *call, const char *path, struct error *err)
+{
+    struct buffer text = {0};
+    char *kept = disk_read_text(path, &text, err) < 0 ? NULL : arena_strdup(&call->arena, buffer_text(&text));
+    buffer_free(&text);
+    return kept;
+}
+
+static int parse_state(struct invocation *call, const char *value, struct error *err)
+{
+    call->settings.state = resolved(call, value);
+    return *value ? 0 : fail(err, EINVAL, "--state needs a folder");
+}
+
+static int parse_names(struct invocation *call, const char *value, struct error *err)
+{
+    char *text = read_file(call, value, err);
+    call->settings.naming.names_file = value;
+    call->settings.naming.names.count = 0;
+    if (text)
+        text_lines(text, &call->settings.naming.names);
+    return text ? 0 : fail_in(err, "--names");
+}
+
+static int parse_view(struct invocation *call, const char *value, struct error *err)
+{
+    const char *file = strchr(value, '=');
+    if (!file || file == value || memchr(value, '/', (size_t)(file - value)))
+        return fail(err, EINVAL, "--view %s: must be NAME=FILE", value);
+    struct named_view view = {
+        arena_strndup(&call->arena, value + (*value == '@'), (size_t)(file - value) - (*value == '@')),
+        read_file(call, file + 1, err)};
+    struct spec spec = {0};
+    int rc = !view.text                                      ? fail_in(err, "--view")
+             : spec_parse(&spec, view.text, "\r\n", err) < 0 ? fail_in(err, "%s", file + 1)
+                                                             : 0;
+    spec_free(&spec);
+    vec_each (other, &call->settings.views)
+        if (text_is(other->name, view.name))
+            rc = fail(err, EINVAL, "--view: the name %s is given twice", view.name);
+    vec_push(&call->settings.views, view);
+    return rc;
+}
+
+static int parse_form(struct invocation *call, const char *value, struct error *err)
+{
+    call->settings.form = form_of_name(arena_format(&call->arena, ".%s", value));
+    return call->settings.form < FORM_COUNT
+               ? 0
+               : fail(err, EINVAL, "--form %s: must be npy, bin, safetensors or pt", value);
+}
+
+static int parse_assets(struct invocation *call, const char *value, struct error *err)
+{
+    struct stat status;
+    call->settings.exports.hf_assets = resolved(call, value);
+    return stat(value, &status) == 0 && S_ISDIR(status.st_mode)
+               ? 0
+               : fail(err, ENOTDIR, "--hf-assets %s: is not a folder", value);
+}
+
+static int parse_optimizer(struct invocation *call, const char *value, struct error *err)
+{
+    return (call->settings.overlay.chosen = optimizer_named(value, err)) ? 0 : -1;
+}
+
+static int parse_threads(struct invocation *call, const char *value, struct error *err)
+{
+    (void)call;
+    int64_t count;
+    if (!text_to_count(value, &count) || count < 1)
+        return fail(err, EINVAL, "--threads %s: must be a count, from 1 up", value);
+    threads_set_count((size_t)count);
+    return 0;
+}
+
+static int parse_no_readahead(struct invocation *call, const char *value, struct error *err)
+{
+    (void)call, (void)value, (void)err;
+    storage_forbid_overlap();
+    return 0;
+}
+
+static int parse_direct_io(struct invocation *call, const char *value, struct error *err)
+{
+    (void)value, (void)err;
+    call->mount.direct_io = DIRECT_IO_ON;
+    return 0;
+}
+
+static int parse_cached_io(struct invocation *call, const char *value, struct error *err)
+{
+    (void)value, (void)err;
+    call->mount.direct_io = DIRECT_IO_OFF;
+    return 0;
+}
+
+static int parse_set(struct invocation *call, const char *value, struct error *err)
+{
+    const char *text = strchr(value, '=');
+    json_t *parsed = text ? json_parse(text + 1, strlen(text + 1), "", err) : NULL;
+    if (!parsed)
+        return fail(err, EINVAL, "--set %s: must be OPTION=JSON, such as lr=3e-4 or betas=[0.9,0.95]", value);
+    call->group_options = call->group_options ? call->group_options : json_object();
+    return json_object_set_new(call->group_options, arena_strndup(&call->arena, value, (size_t)(text - value)),
+                               parsed) < 0
+               ? fail(err, EINVAL, "--set %s: is not text", value)
+               : 0;
+}
+
+static int parse_top(struct invocation *call, const char *value, struct error *err)
+{
+    return text_to_count(value, &call->top) && call->top > 0
+               ? 0
+               : fail(err, EINVAL, "--top %s: must be a count, from 1 up", value);
+}
+
+static int parse_tolerance(const char *name, const char *value, double *tolerance, struct error *err)
+{
+    char *end;
+    *tolerance = strtod(value, &end);
+    return end > value && !*end && *tolerance >= 0 && isfinite(*tolerance)
+               ? 0
+               : fail(err, EINVAL, "%s %s: must be a number, not negative", name, value);
+}
+
+static int parse_rtol(struct invocation *call, const char *value, struct error *err)
+{
+    return parse_tolerance("--rtol", value, &call->rtol, err);
+}
+
+static int parse_atol(struct invocation *call, const char *value, struct error *err)
+{
+    return parse_tolerance("--atol", value, &call->atol, err);
+}
+
+static option_parser parse_mount_options;
+
+#define FIELD(name) .field = offsetof(struct invocation, name)
+
+/* Without a parser, an option sets its field: a bool, or if it takes a value, a string. */
+static const struct option {
+    const char *name, *value;
+    unsigned takers; /* 0 for all */
+    const char *help;
+    option_parser *parse;
+    size_t field;
+} OPTIONS[] = {
+    {"--json", NULL, TAKES_JSON, "print JSON", FIELD(json)},
+    {"-f", NULL, TAKES_MOUNT, "stay in the foreground", FIELD(foreground)},
+    {"-o", "OPTIONS", TAKES_MOUNT,
+     "FUSE options (ro, allow_other, auto_unmount) and any option here, without its dashes", parse_mount_options},
+    {"--allow-overwrite", NULL, TAKES_MOUNT, "let writes replace saved tensors, in the overlay",
+     FIELD(settings.overlay.allow_overwrite)},
+    {"--direct-io", NULL, TAKES_MOUNT, "bypass the page cache, even where shared mappings then fail", parse_direct_io},
+    {"--no-direct-io", NULL, TAKES_MOUNT, "read through the page cache", parse_cached_io},
+    {"--missing", NULL, TAKES_LS, "only the states that priming would make", FIELD(missing)},
+    {"--link", NULL, TAKES_EXPORT, "link the checkpoint's own files of export/dcp instead of copying them",
+     FIELD(link)},
+    {"--part", "I/N|auto", TAKES_EXPORT, "write share I of N (from 0); auto reads torchrun's or Slurm's variables",
+     FIELD(part)},
+    {"--all", NULL, TAKES_PRIME, "every floating-point weight, for a checkpoint without groups", FIELD(all)},
+    {"--set", "OPTION=JSON", TAKES_PRIME, "an option of the group that is made for a checkpoint without an optimizer",
+     parse_set},
+    {"--dry-run", NULL, TAKES_PRIME, "show what would be primed, and change nothing", FIELD(dry_run)},
+    {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT, "prime even where no value gives an exact resume",
+     FIELD(settings.overlay.inexact)},
+    {"--sort", "COLUMN", TAKES_STATS, "largest first; smallest first for min, and natural order for text", FIELD(sort)},
+    {"--top", "N", TAKES_STATS, "only the first N rows", parse_top},
+    {"--rtol", "X", TAKES_DIFF, "relative tolerance, as in torch.allclose (default 0)", parse_rtol},
+    {"--atol", "X", TAKES_DIFF, "absolute tolerance (default 0)", parse_atol},
+
+    {"--state", "DIR", 0, "keep the index and the overlay here", parse_state},
+    {"--names", "FILE", 0, "the optimizer's parameters, one name a line in id order", parse_names},
+    {"--no-infer", NULL, 0, "never name the optimizer's ids from the model's order", FIELD(settings.naming.no_infer)},
+    {"--model-key", "KEY", 0, "the container that holds the model", FIELD(settings.naming.model_key)},
+    {"--optim-key", "KEY", 0, "the container that holds the optimizer", FIELD(settings.naming.optim_key)},
+    {"--optimizer", "NAME", 0, "the optimizer, where the checkpoint does not show it", parse_optimizer},
+    {"--no-overlay", NULL, 0, "read the checkpoint as saved, without what was primed or written",
+     FIELD(settings.overlay.ignored)},
+    {"--form", "FORM", 0, "list tensors as npy (default), bin, safetensors or pt", parse_form},
+    {"--view", "NAME=FILE", 0, "make views/@NAME from a file with one term a line", parse_view},
+    {"--like", "CKPT", 0, "give export/dcp the keys of this checkpoint of the target trainer", FIELD(like)},
+    {"--hf-assets", "DIR", 0, "where export/hf takes config.json and the tokenizer from", parse_assets},
+    {"--threads", "N", 0, "threads to use (default: every core)", parse_threads},
+    {"--no-readahead", NULL, 0, "one read at a time, even on slow storage", parse_no_readahead},
+    {"--help", NULL, 0, "show this", FIELD(help)},
+};
+
+static bool is_taken(const struct option *option, unsigned takes)
+{
+    return !option->takers || option->takers & takes;
+}
+
+static const struct option *find_option(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
+        if (text_is(OPTIONS[i].name, text_is(name, "-h") ? "--help" : text_is(name, "--foreground") ? "-f" : name))
+            return &OPTIONS[i];
+    return NULL;
+}
+
+static int apply(struct invocation *call, const struct option *option, const char *value, struct error *err)
+{
+    if (!option->value != !value)
+        return option->value ? fail(err, EINVAL, "%s needs a value: %s %s", option->name, option->name, option->value)
+                             : fail(err, EINVAL, "%s takes no value", option->name);
+    if (option->parse)
+        return option->parse(call, value, err);
+    if (value)
+        memcpy((char *)call + option->field, &value, sizeof value);
+    else
+        *(bool *)((char *)call + option->field) = true;
+    return 0;
+}
+
+static int parse_mount_options(struct invocation *call, const char *value, struct error *err)
+{
+    /* mount(8) and fstab add these; the mount is nosuid and nodev whatever they say. */
+    static const char *const dropped[] = {"",      "dev",    "suid",   "defaults", "auto", "noauto",    "user",
+                                          "users", "nouser", "nofail", "_netdev",  "x-*",  "comment=*", NULL};
+    for (char *rest = arena_strdup(&call->arena, value), *word; (word = strsep(&rest, ","));) {
+        char *name = arena_format(&call->arena, "--%.*s", (int)strcspn(word, "="), word);
+        for (char *at = name; (at = strchr(at, '_'));)
+            *at = '-';
+        const struct option *option = find_option(name);
+        if (option && is_taken(option, TAKES_MOUNT)) {
+            if (apply(call, option, strchr(word, '=') ? strchr(word, '=') + 1 : NULL, err) < 0)
+                return -1;
+        } else if (!text_matches_any(word, dropped)) {
+            call->settings.read_only = text_is(word, "ro") || (call->settings.read_only && !text_is(word, "rw"));
+            vec_push(&call->mount.fuse, word);
+        }
+    }
+    return 0;
+}
+
+static int unknown_option(const struct invocation *call, const char *name, struct error *err)
+{
+    struct nearest nearest = {name};
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
+        if (is_taken(&OPTIONS[i], call->command->takes) && strlen(name) > 2)
+            nearest_consider(&nearest, OPTIONS[i].name);
+    if (nearest.best)
+        return fail(err, EINVAL, "%s has no option %s; the nearest is %s", call->command->name, name, nearest.best);
+    return fail(err, EINVAL, "%s has no option %s; see `ckptfs %s --help`", call->command->name, name,
+                call->command->name);
+}
+
+int options_parse(struct invocation *call, int count, char **words, struct error *err)
+{
+    bool only_operands = false;
+    for (int i = 0; i < count; i++) {
+        const char *word = words[i];
+        if (only_operands || word[0] != '-' || !word[1]) {
+            vec_push(&call->operands, word);
+            continue;
+        }
+        if ((only_operands = text_is(word, "--")))
+            continue;
+        size_t length = word[1] == '-' ? strcspn(word, "=") : 2;
+        const char *name = arena_strndup(&call->arena, word, length),
+                   *value = !word[length] ? NULL : word + length + (word[1] == '-');
+        const struct option *option = find_option(name);
+        if (!option || !is_taken(option, call->command->takes))
+            return unknown_option(call, word[1] == '-' ? name : word, err);
+        if (option->value && !value && i + 1 < count)
+            value = words[++i];
+        if (apply(call, option, value, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+void options_describe(unsigned takes, struct buffer *out)
+{
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        const struct option *option = &OPTIONS[i];
+        if (takes ? option->takers & takes : !option->takers)
+            buffer_printf(out, "  %s %-*s %s\n", option->name, 21 - (int)strlen(option->name),
+                          option->value ? option->value : "", option->help);
+    }
+}
+
+void invocation_free(struct invocation *call)
+{
+    catalog_free(call->like_catalog);
+    json_decref(call->group_options);
+    vec_free(&call->operands);
+    vec_free(&call->mount.fuse);
+    vec_free(&call->settings.naming.names);
+    vec_free(&call->settings.views);
+    arena_free(&call->arena);
+}

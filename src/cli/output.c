@@ -1,0 +1,107 @@
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/checked.h"
+#include "base/disk.h"
+#include "cli/cli.h"
+
+void say(const char *format, ...)
+{
+    char text[2048];
+    struct buffer line = {0};
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    text_escape(&line, text, "");
+    fprintf(stderr, "ckptfs: %s\n", buffer_text(&line));
+    buffer_free(&line);
+}
+
+int print(struct buffer *text, struct error *err)
+{
+    int rc = disk_write(STDOUT_FILENO, text->data, text->length, -1, "to standard output", err);
+    buffer_free(text);
+    return rc;
+}
+
+int print_table(const struct invocation *call, struct table *table, struct error *err)
+{
+    struct buffer text = {0};
+    table_write(table, call->json ? TABLE_JSON : isatty(STDOUT_FILENO) ? TABLE_ALIGNED : TABLE_TSV, &text);
+    table_free(table);
+    return print(&text, err);
+}
+
+void say_problems(struct scene *scene, size_t first)
+{
+    enum { MOST_SAID = 10 };
+    struct buffer text = {0};
+    strings lines = {0};
+    problems_write(&scene->checkpoint->catalog->problems, &text);
+    problems_write(&scene->view->problems, &text);
+    text_lines(buffer_text(&text), &lines);
+    for (size_t i = first; i < min_u64(lines.count, first + MOST_SAID); i++)
+        say("%s", lines.at[i]);
+    if (lines.count > first + MOST_SAID)
+        say("and %zu more; `ckptfs cat CKPT problems.txt` has them all", lines.count - first - MOST_SAID);
+    vec_free(&lines);
+    buffer_free(&text);
+}
+
+static void draw(const struct meter *meter, double seconds)
+{
+    uint64_t done = meter->progress.done, total = meter->progress.total;
+    struct buffer line = {0};
+    buffer_printf(&line, "\r%s: ", meter->label);
+    if (total) {
+        buffer_printf(&line, "%3.0f%%  ", 100.0 * (double)done / (double)total);
+        text_size(&line, done);
+        buffer_puts(&line, " of ");
+        text_size(&line, total);
+        buffer_puts(&line, ", ");
+        text_size(&line, (uint64_t)((double)done / seconds));
+        buffer_puts(&line, "/s, ");
+    }
+    fprintf(stderr, "%s%.0f s\033[K", buffer_text(&line), seconds);
+    buffer_free(&line);
+}
+
+static void *show(void *argument)
+{
+    enum { FIRST_MS = 500, EVERY_MS = 200 };
+    struct meter *meter = argument;
+    int64_t started = monotonic_ns();
+    bool drawn = false;
+    pthread_mutex_lock(&meter->lock);
+    while (!meter->stopping) {
+        int64_t then = wall_clock_ns() + (drawn ? EVERY_MS : FIRST_MS) * 1000000LL;
+        if (pthread_cond_timedwait(&meter->stop, &meter->lock,
+                                   &(struct timespec){then / 1000000000, then % 1000000000}) == ETIMEDOUT) {
+            draw(meter, (double)(monotonic_ns() - started) / 1e9);
+            drawn = true;
+        }
+    }
+    pthread_mutex_unlock(&meter->lock);
+    if (drawn)
+        fputs("\r\033[K", stderr);
+    return NULL;
+}
+
+void meter_start(struct meter *meter, const char *label)
+{
+    *meter = (struct meter){.label = label, .lock = PTHREAD_MUTEX_INITIALIZER, .stop = PTHREAD_COND_INITIALIZER};
+    meter->shown = isatty(STDERR_FILENO) && pthread_create(&meter->thread, NULL, show, meter) == 0;
+}
+
+void meter_stop(struct meter *meter)
+{
+    if (!meter->shown)
+        return;
+    pthread_mutex_lock(&meter->lock);
+    meter->stopping = true;
+    pthread_cond_signal(&meter->stop);
+    pthread_mutex_unlock(&meter->lock);
+    pthread_join(meter->thread, NULL);
+}

@@ -1,0 +1,123 @@
+#include <math.h>
+
+#include "audit/measure.h"
+#include "base/checked.h"
+#include "cli/cli.h"
+
+enum { PATH, DTYPE, SHAPE, COUNT, NANS, INFS, ZEROS, MIN, MAX, MEAN, RMS, WIDTH };
+
+static const struct column COLUMNS[WIDTH] = {
+    {"path"},
+    {"dtype"},
+    {"shape", COLUMN_LIST},
+    {"count", COLUMN_NUMBER},
+    {"nan", COLUMN_NUMBER},
+    {"inf", COLUMN_NUMBER},
+    {"zeros", COLUMN_NUMBER},
+    {"min", COLUMN_NUMBER},
+    {"max", COLUMN_NUMBER},
+    {"mean", COLUMN_NUMBER},
+    {"rms", COLUMN_NUMBER},
+};
+
+/* NaN where there is no finite element. */
+static double figure(const struct stats *stats, int column)
+{
+    double finite = (double)stats_finite(stats);
+    const double figures[WIDTH] = {
+        [SHAPE] = (double)stats->count, [COUNT] = (double)stats->count,
+        [NANS] = (double)stats->nan,    [INFS] = (double)(stats->positive_inf + stats->negative_inf),
+        [ZEROS] = (double)stats->zeros, [MIN] = stats->min + 0.0,
+        [MAX] = stats->max + 0.0, /* which zero comes first must not matter */
+        [MEAN] = stats->sum / finite,   [RMS] = sqrt(stats->squares / finite),
+    };
+    return column >= MIN && finite == 0 ? NAN : figures[column];
+}
+
+static int compare_rows(const void *left, const void *right, void *context)
+{
+    const struct measurement *a = left, *b = right;
+    int column = *(int *)context,
+        order = column == DTYPE ? strcmp(dtype_name(a->entry->tensor->dtype), dtype_name(b->entry->tensor->dtype)) : 0;
+    double ours = figure(&a->stats, column), theirs = figure(&b->stats, column);
+    if (column > DTYPE)
+        order = isnan(ours) || isnan(theirs) ? !!isnan(ours) - !!isnan(theirs)
+                                             : ((ours < theirs) - (ours > theirs)) * (column == MIN ? -1 : 1);
+    return order ? order : text_compare_natural(a->entry->path, b->entry->path);
+}
+
+static void add_row(struct table *table, const struct measurement *row)
+{
+    table_text(table, row->entry->path, "");
+    table_text(table, dtype_name(row->entry->tensor->dtype), "");
+    table_text(table, shape_text(&row->entry->tensor->shape).text, "");
+    for (int column = COUNT; column < WIDTH; column++) {
+        double value = figure(&row->stats, column);
+        if (column < MIN)
+            table_int(table, (int64_t)value);
+        else
+            table_real(table, value);
+    }
+}
+
+static int find_column(const char *name, struct error *err)
+{
+    for (int column = 0; column < WIDTH; column++)
+        if (!name || strcasecmp(name, COLUMNS[column].name) == 0)
+            return column;
+    return fail(err, EINVAL,
+                "--sort %s: the columns are path, dtype, shape, count, nan, inf, zeros, min, max, mean and rms", name);
+}
+
+static int report(struct invocation *call, const entry_list *tensors, int column, struct error *err)
+{
+    struct measurement *rows = xcalloc(tensors->count, sizeof *rows);
+    struct table table = {COLUMNS, WIDTH};
+    struct meter meter;
+    size_t unread = 0;
+    for (size_t i = 0; i < tensors->count; i++)
+        rows[i].entry = tensors->at[i];
+    meter_start(&meter, "reading");
+    measure(rows, tensors->count, &meter.progress);
+    meter_stop(&meter);
+    qsort_r(rows, tensors->count, sizeof *rows, compare_rows, &column);
+    for (size_t i = 0; i < tensors->count; i++) {
+        if (rows[i].failure)
+            say("%s: %s", rows[i].entry->path, rows[i].failure);
+        else if (!call->top || i - unread < (size_t)call->top)
+            add_row(&table, &rows[i]);
+        unread += rows[i].failure != NULL;
+        free(rows[i].failure);
+    }
+    free(rows);
+    return print_table(call, &table, err) < 0 ? -1 : unread ? EXIT_TROUBLE : 0;
+}
+
+static int run(struct invocation *call, struct error *err)
+{
+    struct opened opened;
+    struct selection selection;
+    entry_list tensors = {0};
+    int column = find_column(call->sort, err);
+    if (column < 0 || open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
+        return -1;
+    selection_make(call, 1, &selection);
+    select_tensors(&selection, opened.scene->moment, &tensors);
+    int rc = selection_check(call, 1, opened.scene->moment, NULL, err) < 0 ? -1 : report(call, &tensors, column, err);
+    vec_free(&tensors);
+    close_checkpoint(&opened);
+    return rc;
+}
+
+const struct command COMMAND_STATS = {
+    "stats",
+    "CKPT [GLOB...]",
+    1,
+    SIZE_MAX,
+    TAKES_JSON | TAKES_STATS,
+    run,
+    "NaN, Inf and zero counts, min, max, mean and RMS of each tensor",
+    "Reads the tensors and prints a row for each. min, max, mean and rms are of the finite elements, in float64;\n"
+    "a complex element counts as its magnitude.",
+    "ckptfs stats run/step-1000 'optim/*/exp_avg_sq' --sort max --top 5",
+};
