@@ -39,3 +39,6 @@ subdir('src')
 subdir('tests')
 
 ckptfs = executable('ckptfs', program_sources, dependencies: [core, fuse], install: true)
+foreach name, sources : test_file_systems
+  executable(name, sources, dependencies: [fuse, dependency('threads')])
+endforeach

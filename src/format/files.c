@@ -214,6 +214,7 @@ int read_index(struct saved *saved, const struct unit *unit, struct error *err)
         rc = read_pickles(&gathering, err);
     }
     claims_settle(saved, gathering.part, 1);
+    saved->by_colossalai |= groups != NULL;
     json_decref(index);
     return rc;
 }

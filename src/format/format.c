@@ -58,6 +58,7 @@ int format_read(const struct location *location, struct saved *saved, struct err
         }
     }
     units_free(&found);
+    saved->format = saved->by_colossalai ? "colossalai" : saved->format;
     saved_sort_parts(saved);
     return rc < 0 ? -1 : check_usable(location, saved, err);
 }

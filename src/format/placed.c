@@ -207,6 +207,7 @@ int placed_claim(struct saved *saved, struct item *item, int rank, struct torchs
                       place_dtensor(save, state_field(state, "_spec"), &whole, &box);
         claim_shard(saved, item, rank, &array, &whole, placed ? &box : NULL);
     } else if (value_is_set(state_field(state, "dist_spec"))) {
+        saved->by_colossalai = true;
         bool placed = place_colo_tensor(state, &array.shape, &whole, &box);
         claim_shard(saved, item, rank, &array, &whole, placed ? &box : NULL);
     } else {

@@ -302,10 +302,11 @@ void describe_optimizers(const struct snapshot *snapshot, struct buffer *out)
         bool last = i == (groups ? groups : 1);
         struct evidence evidence = {last ? NULL : json_array_get(snapshot->groups, i),
                                     last ? any->fused : snapshot->exemplars[i].plain, true, true};
+        evidence.sibling_is_near = evidence.sibling;
         uint64_t kinds = candidates(&evidence);
         vec_each (earlier, &seen)
             kinds = kinds & *earlier ? 0 : kinds;
-        if (!kinds)
+        if (!kinds || __builtin_popcountll(kinds) > 3) /* so many say nothing */
             continue;
         vec_push(&seen, kinds);
         for (const char *separator = out->length ? "+" : ""; kinds; kinds &= kinds - 1, separator = "|")
