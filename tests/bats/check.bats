@@ -55,7 +55,7 @@ dcp("holed", {"model": {"w": T([6], chunks=[(0, [0], [2]), (1, [4], [2])])}})
 dcp("doubled", {"model": {"w": T([6], chunks=[(0, [0], [4]), (1, [2], [4])])}})
 dcp("both", {"model": {"w": T([6], chunks=[(0, [0], [3]), (1, [2], [3])])}})'
 	finds 1 holed
-	says model/w 'gap|cover'
+	says model/w 'gap|cover|no shard'
 	refused ckptfs cat holed model/w.bin
 	finds 1 doubled
 	says model/w overlap

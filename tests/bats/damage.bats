@@ -144,5 +144,5 @@ survives() {
 	mount_at mnt a.pt
 	fails cat mnt/model/liar.bin
 	equal "$(floats mnt/model/sound.bin)" "0 1"
-	problems_say liar
+	problems_say 'a.pt.*storage'
 }

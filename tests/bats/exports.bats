@@ -19,7 +19,8 @@ round_trip() {
 	[[ -e $expected ]] || tree=mnt/4 source=$1/ckpt/4 expected=$1/expected-4.tsv
 	mount_case "$1"
 	grep -v ^extra/ "$expected" >all.tsv
-	grep ^model/ all.tsv >model.tsv
+	# safetensors has no complex128.
+	grep ^model/ all.tsv | grep -vw complex128 >model.tsv
 	grep ^optim/ all.tsv >optim.tsv || true
 	ls -d $tree/export/{model.safetensors,state.pt,dcp,hf} >/dev/null
 	[[ ! -s optim.tsv || -e $tree/export/optim.safetensors ]]

@@ -91,7 +91,7 @@ marks() {
 		halve) halve "$index" ;;
 		garbage) seq 9999 >"$index" ;;
 		pages) head -c 20000 /dev/zero | tr '\0' x | dd of="$index" bs=4096 seek=2 conv=notrunc status=none ;;
-		version) sqlite3 "$index" 'PRAGMA user_version = 9999; CREATE TABLE mark (x)' ;;
+		version) rm "$index" && sqlite3 "$index" 'CREATE TABLE tensors (path); CREATE TABLE mark (x)' ;;
 		esac
 		ckptfs sum "$FSDP/ckpt" | cmp - sums
 		equal "$(sqlite3 "$index" 'PRAGMA integrity_check; SELECT count(*) FROM tensors' | xargs)" "ok 43"

@@ -21,8 +21,11 @@ refuses() {
 	refuses nesting bad.pt 'nest|deep'
 }
 
-@test "pickle: a value that holds itself" {
-	refuses cycle bad.pt 'nest|deep|cycl|itself'
+@test "pickle: a value that holds itself is followed once" {
+	python3 "$TOOLS/oversized.py" cycle bad.pt
+	equal "$(frugally ls bad.pt | columns path)" model/w
+	exits 0 frugally cat bad.pt extra/again.json
+	says cycle
 }
 
 @test "pickle: objects on the stack" {
@@ -82,7 +85,7 @@ refuses() {
 }
 
 @test "the size of a tensor" {
-	refuses tensor-bytes bad.pt 'large|size|limit'
+	refuses tensor-bytes bad.pt 'large|size|shape'
 }
 
 @test "the length of a key" {

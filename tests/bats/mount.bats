@@ -56,11 +56,11 @@ options() {
 @test "a mount point that would cover the checkpoint or the overlay is refused" {
 	copy_case "$FSDP" mnt/ckpt
 	refused ckptfs mount mnt/ckpt mnt
-	says mnt checkpoint
+	says mnt/ckpt 'cover|hide'
 	refused ckptfs mount mnt/ckpt mnt/ckpt
-	says mnt checkpoint
+	says mnt/ckpt 'cover|hide'
 	refused ckptfs mount --state mnt/state "$FSDP/ckpt" mnt
-	says mnt 'overlay|state|index'
+	says mnt/state 'cover|hide'
 }
 
 @test "unmount refuses what is not mounted" {

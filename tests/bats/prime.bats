@@ -45,7 +45,7 @@ origins() {
 
 primes_to() {
 	forge "torch_save('a.pt', {'model': {'w': T([2, 3])},
-		'optimizer': {'state': {}, 'param_groups': [dict(lr=0.25, params=['w'], ${1% -> *})]}})"
+		'optimizer': {'state': {}, 'param_groups': [dict(lr=0.25, maximize=False, foreach=None, params=['w'], ${1% -> *})]}})"
 	ckptfs prime a.pt
 	equal "$(states a.pt w)" "${1#* -> }"
 }
@@ -57,7 +57,7 @@ primes_to() {
 		'betas=(0.9, 0.99), eps=1e-8, weight_decay=0 -> exp_avg=0 exp_inf=0 step=0' \
 		'betas=(0.9, 0.99), momentum_decay=0.004 -> exp_avg=0 exp_avg_sq=0 mu_product=1 step=0' \
 		'lr_decay=0, initial_accumulator_value=0.5 -> step=0 sum=0.5' \
-		'rho=0.9 -> acc_delta=0 square_avg=0 step=0' \
+		'rho=0.9, eps=1e-6, weight_decay=0 -> acc_delta=0 square_avg=0 step=0' \
 		'alpha=0.99, centered=True, momentum=0.9 -> grad_avg=0 momentum_buffer=0 square_avg=0 step=0' \
 		'etas=(0.5, 1.2), step_sizes=(1e-6, 50) -> prev=0 step=0 step_size=0.25' \
 		'lambd=1e-4, t0=1e6, alpha=0.75 -> ax=0 eta=0.25 mu=1 step=0' \

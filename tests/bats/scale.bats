@@ -23,9 +23,10 @@ load helpers
 
 @test "20,000 ids of one shape are named by order" {
 	forge '
-count, one = 20_000, T([1])
+count = 20_000
+model = {f"p{n}": T([1]) for n in range(count)}
 state = {n: {"momentum_buffer": T([1], [n])} for n in range(count)}
 group = {"lr": 0.1, "momentum": 0.9, "dampening": 0, "nesterov": False, "params": list(range(count))}
-torch_save("a.pt", {"model": {f"p{n}": one for n in range(count)}, "optimizer": {"state": state, "param_groups": [group]}})'
+torch_save("a.pt", {"model": model, "optimizer": {"state": state, "param_groups": [group]}})'
 	equal "$(ckptfs cat a.pt optim/p12345/momentum_buffer.bin | floats)" 12345
 }

@@ -56,7 +56,6 @@ at_most() {
 	mount_in_foreground ckpt
 	for round in {1..10}; do
 		ranks=$((FILES / 1000 + round))
-		mkdir mnt/views/dim0=$ranks
 		equal "$(find mnt/views/dim0=$ranks/rank* -name '*.npy' -size +0 | wc -l)" $((ranks * 100))
 		# The kernel forgets all below a removed folder. Unlike dropping the caches, this needs no root.
 		rmdir mnt/views/dim0=$ranks
