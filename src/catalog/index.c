@@ -27,7 +27,7 @@ static const char SCHEMA[] =
     "  CASE named_by WHEN 0 THEN 'saved' WHEN 1 THEN 'user' WHEN 2 THEN 'order' ELSE 'none' END AS named_by,"
     "  saved_key, CASE WHEN role < 2 THEN fqn END AS fqn, state, xxh128"
     "  FROM entries JOIN stored ON stored.id = entries.stored LEFT JOIN digests ON digests.id = stored.id;"
-    "CREATE VIEW shards AS SELECT path, json_extract(p.value, '$[1]') AS rank, files.name AS file,"
+    "CREATE VIEW shards AS SELECT entries.path AS path, json_extract(p.value, '$[1]') AS rank, files.name AS file,"
     "  json_extract(p.value, '$[2]') AS offsets, json_extract(p.value, '$[3]') AS sizes,"
     "  CASE WHEN json_extract(p.value, '$[8]') >= 0 THEN json_extract(p.value, '$[7]') END AS flat_start,"
     "  nullif(json_extract(p.value, '$[8]'), -1) AS flat_count, coalesce(json_extract(p.value, '$[9]'), 0) AS replica"
