@@ -6,6 +6,9 @@
 
 #define PRINTF_LIKE(at) __attribute__((format(printf, at, (at) + 1)))
 
+/* The code of a refusal at one of the limits. It stops the reading of a checkpoint, where damage costs only a file. */
+#define PAST_LIMIT E2BIG
+
 struct error {
     int code; /* an errno value */
     char text[1024];

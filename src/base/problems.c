@@ -77,3 +77,14 @@ size_t problems_count(struct problems *problems)
     pthread_mutex_unlock(&problems->lock);
     return count;
 }
+
+const char *problems_first(struct problems *problems, struct arena *arena)
+{
+    const struct problem *first = NULL;
+    pthread_mutex_lock(&problems->lock);
+    vec_each (problem, &problems->list)
+        first = !first || problem->severity > first->severity ? problem : first;
+    const char *text = arena_strdup(arena, first ? first->text : "");
+    pthread_mutex_unlock(&problems->lock);
+    return text;
+}

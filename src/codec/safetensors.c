@@ -22,7 +22,7 @@ static int read_header(struct safetensors *image, struct window window, uint64_t
     if (window_read(window, 0, length, LENGTH_SIZE, err) < 0)
         return -1;
     if (*length > MAX_TEXT_BYTES)
-        return fail(err, ELOOP, "%s: its header is past the limit of %" PRIu64 " MiB", name, MAX_TEXT_BYTES / MiB);
+        return fail(err, PAST_LIMIT, "%s: its header is past the limit of %" PRIu64 " MiB", name, MAX_TEXT_BYTES / MiB);
     if (*length > window.length - LENGTH_SIZE)
         return fail(err, EIO, "%s: is cut short inside its header; restore it from a copy", name);
     char *text = xmalloc(*length);
@@ -74,7 +74,7 @@ int safetensors_array(const struct safetensors *image, const char *name, struct 
     if (!read_range(entry, range))
         return fail(err, EIO, "%s: lacks the tensor %s", file, name);
     if (json_array_size(json_object_get(entry, "shape")) > MAX_AXES)
-        return fail(err, EINVAL, "%s: %s is past the limit of %d axes", file, name, MAX_AXES);
+        return fail(err, PAST_LIMIT, "%s: %s is past the limit of %d axes", file, name, MAX_AXES);
     shape.ndim = json_to_counts(json_object_get(entry, "shape"), shape.dim, MAX_AXES);
     enum dtype dtype = dtype_from_safetensors(type);
     if (text_is(type, "F4") && shape.ndim > 0) { /* the header counts values; torch counts the bytes that hold two */

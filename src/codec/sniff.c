@@ -43,7 +43,7 @@ int sniff_explain(struct window window, struct error *err)
     const char *name = window.file->name;
     char head[HEAD_BYTES + 1] = "", tail[TAIL_BYTES];
     size_t last = min_u64(window.length, sizeof tail);
-    if (err->code == ELOOP || window_read(window, 0, head, min_u64(window.length, HEAD_BYTES), err) < 0 ||
+    if (err->code == PAST_LIMIT || window_read(window, 0, head, min_u64(window.length, HEAD_BYTES), err) < 0 ||
         window_read(window, window.length - last, tail, last, err) < 0)
         return -1;
     if (window.length == 0)

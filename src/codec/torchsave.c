@@ -267,7 +267,7 @@ int torchsave_array(struct torchsave *save, struct value value, struct array *ar
                    (value_is_true(value_get(call.flags, "conj")) ? FIX_CONJUGATE : 0) |
                    (value_is_true(value_get(call.flags, "neg")) ? FIX_NEGATE : 0);
     if (value_length(value_at(call.arguments, ARG_SIZE)) > MAX_AXES)
-        return fail(err, EINVAL, "%s: a tensor is past the limit of %d axes", name_of(save), MAX_AXES);
+        return fail(err, PAST_LIMIT, "%s: a tensor is past the limit of %d axes", name_of(save), MAX_AXES);
     int64_t offset;
     uint64_t span;
     array->shape.ndim = value_ints(value_at(call.arguments, ARG_SIZE), array->shape.dim, MAX_AXES);

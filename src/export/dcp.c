@@ -108,9 +108,10 @@ static void cut_tensor(struct export *export, struct out_key *key)
     const struct member *member = key->member;
     struct box box;
     key->shape = member->whole.tensor->shape;
-    if (member->whole.tensor->damaged && !export->refusal)
-        export->refusal = arena_format(
-            &export->arena, "%s is damaged (see problems.txt); a view with skip= leaves it out", member->path);
+    struct error err;
+    if (member->whole.tensor->damaged && !export->refusal && tensor_check(member->whole.tensor, &err) < 0)
+        export->refusal =
+            arena_format(&export->arena, "%s: %s. A view with skip= leaves it out", member->path, err.text);
     if (shape_count(&key->shape) == 0) {
         box = box_whole(&key->shape);
         add_box(export, key, &box, 0);

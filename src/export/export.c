@@ -162,9 +162,10 @@ void export_check(struct export *export, unsigned carries)
     bool picked = view->spec.only.count || view->spec.skip.count; /* the user has said what is wanted */
     if (!picked && ((carries & CARRIES_MODEL && catalog_fact(catalog, "lost_model")) ||
                     (carries & CARRIES_OPTIMIZER && catalog_fact(catalog, "lost_optimizer"))))
-        export->refusal =
-            "tensors that belong in this export are lost or could not be put together (see problems.txt); "
-            "a view with only= or skip= exports what is left";
+        export->refusal = arena_format(&export->arena,
+                                       "it would lack tensors that are lost or could not be put together (%s). A view "
+                                       "with only= or skip= exports what is left",
+                                       problems_first(&view->snapshot->catalog->problems, &export->arena));
     vec_each (member, &view->members) {
         count(&extras, member->entry->role == ROLE_EXTRA, member->path);
         count(&missing, member->entry->origin == ORIGIN_MISSING, member->path);

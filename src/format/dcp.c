@@ -145,7 +145,7 @@ static int read_description(struct dcp *dcp, struct key *key, struct value descr
     enum dtype dtype = torchsave_dtype(type);
     struct shape shape;
     if (value_length(size) > MAX_AXES)
-        return fail(err, ELOOP, "%s: %s is past the limit of %d axes", dcp->metadata->name, record->key, MAX_AXES);
+        return fail(err, PAST_LIMIT, "%s: %s is past the limit of %d axes", dcp->metadata->name, record->key, MAX_AXES);
     if (!dtype && value_global(type)) {
         problems_add(dcp->saved->problems, PROBLEM_NOTE, "%s: has the dtype %s, which is not read", record->key,
                      value_global(type));
@@ -387,8 +387,9 @@ static void check_lengths(struct dcp *dcp)
 static int use_item(void *context, size_t index, struct unfolder *unfolder, struct error *err)
 {
     struct item *item = ((struct item **)context)[index];
+    item->lost = false;
     int rc = unfold(unfolder, unfolder->save->root, item, err);
-    item->lost = rc < 0;
+    item->lost |= rc < 0;
     return rc;
 }
 
@@ -429,7 +430,8 @@ int read_dcp(struct saved *saved, const struct unit *unit, struct error *err)
         check_lengths(&dcp);
         rc = read_bytes_items(&dcp, err);
         claims_settle(saved, dcp.part, 1);
-    } else if (*unit->folder && dcp.key_list.count == 0 && err->code != ELOOP) { /* its sibling may still be of use */
+    } else if (*unit->folder && dcp.key_list.count == 0 &&
+               err->code != PAST_LIMIT) { /* its sibling may still be of use */
         saved_note_loss(saved, err);
         dcp.part->incomplete = true;
         rc = 0;

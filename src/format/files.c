@@ -42,9 +42,9 @@ static int add_file(struct gathering *gathering, struct file *file, int rank, st
     gathering->part->incomplete |= was_incomplete;
     gathering->placed |= placed;
     gathering->has_safetensors = true;
-    if (rc < 0 && err->code != ELOOP)
+    if (rc < 0 && err->code != PAST_LIMIT)
         saved_note_loss(gathering->saved, err);
-    return rc < 0 && err->code == ELOOP ? -1 : 0;
+    return rc < 0 && err->code == PAST_LIMIT ? -1 : 0;
 }
 
 static int use_pickle(void *context, size_t index, struct unfolder *unfolder, struct error *err)

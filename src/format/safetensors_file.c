@@ -66,7 +66,7 @@ static int claim_tensor(struct reading *reading, const char *name, const char *s
 {
     const char *file = reading->image.data.file->name;
     if (strlen(name) > MAX_KEY_BYTES)
-        return fail(err, ELOOP, "%s: a key is past the limit of %d bytes", file, MAX_KEY_BYTES);
+        return fail(err, PAST_LIMIT, "%s: a key is past the limit of %d bytes", file, MAX_KEY_BYTES);
     struct item *item = item_for(reading, name);
     const json_t *offsets = json_object_get(json_object_get(reading->offsets, name), "saved_offsets");
     struct array array;
@@ -77,7 +77,7 @@ static int claim_tensor(struct reading *reading, const char *name, const char *s
         (map_get(&reading->pickled, name) && claim_pickle(reading, item, &array, err) < 0)) {
         item->lost = true;
         saved_note_loss(reading->saved, err);
-        return err->code == ELOOP ? -1 : 0;
+        return err->code == PAST_LIMIT ? -1 : 0;
     }
     bool placed = json_to_counts(offsets, start, MAX_AXES) == array.shape.ndim;
     for (int axis = 0; placed && axis < array.shape.ndim; axis++)

@@ -102,9 +102,9 @@ void saved_note_loss(struct saved *saved, const struct error *err)
 int saved_check_size(const struct saved *saved, size_t more_pieces, const char *file, struct error *err)
 {
     if (saved->items.count > MAX_ITEMS)
-        return fail(err, ELOOP, "%s: the checkpoint is past the limit of %zu keys", file, MAX_ITEMS);
+        return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu keys", file, MAX_ITEMS);
     if (more_pieces > MAX_PIECES || saved->piece_count + more_pieces > MAX_PIECES)
-        return fail(err, ELOOP, "%s: the checkpoint is past the limit of %zu shards", file, MAX_PIECES);
+        return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu shards", file, MAX_PIECES);
     return 0;
 }
 

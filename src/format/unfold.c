@@ -43,7 +43,7 @@ static int unfold_child(struct unfolder *unfolder, struct value value, struct it
                         struct error *err)
 {
     if (strlen(name) > MAX_KEY_BYTES)
-        return fail(err, ELOOP, "%s: a key is past the limit of %d bytes", unfolder->walk.name, MAX_KEY_BYTES);
+        return fail(err, PAST_LIMIT, "%s: a key is past the limit of %d bytes", unfolder->walk.name, MAX_KEY_BYTES);
     return unfold_at(unfolder, value, saved_child(unfolder->saved, parent, name), depth + 1, err);
 }
 
@@ -117,13 +117,24 @@ static int unfold_object(struct unfolder *unfolder, struct value object, struct 
     return value_is_set(state) ? unfold_child(unfolder, state, item, "$state", depth, err) : 0;
 }
 
-/* Its integers are the tensor; what turns them into numbers goes beside it. */
-static int unfold_quantizer(struct unfolder *unfolder, struct value value, struct item *item, int depth,
-                            struct error *err)
+/* One that does not fit its storage costs only itself. */
+static int unfold_tensor(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err)
 {
+    struct saved *saved = unfolder->saved;
+    if (placed_claim(saved, item, unfolder->rank, unfolder->save, value, err) < 0) {
+        if (err->code == PAST_LIMIT)
+            return -1;
+        struct buffer key = {0};
+        item_dotted(item, NULL, &key);
+        error_set(err, err->code, "%s (the key is '%s')", arena_strdup(&saved->arena, err->text), buffer_text(&key));
+        saved_note_loss(saved, err);
+        item->lost = true;
+        buffer_free(&key);
+    }
     if (!value_is_a(value, "_rebuild_qtensor") || !item->parent)
         return 0;
-    const char *name = arena_format(&unfolder->saved->arena, "%s.quantizer", item->name);
+    /* Its integers are the tensor; what turns them into numbers goes beside it. */
+    const char *name = arena_format(&saved->arena, "%s.quantizer", item->name);
     return unfold_child(unfolder, value_at(value_arguments(value), 4), item->parent, name, depth, err);
 }
 
@@ -141,9 +152,7 @@ static int unfold_at(struct unfolder *unfolder, struct value value, struct item 
         saved_check_size(saved, 1, unfolder->walk.name, err) < 0)
         return -1;
     if (placed_is_tensor(value))
-        return placed_claim(saved, item, unfolder->rank, unfolder->save, value, err) < 0
-                   ? -1
-                   : unfold_quantizer(unfolder, value, item, depth, err);
+        return unfold_tensor(unfolder, value, item, depth, err);
     uint8_t *mark = &unfolder->walk.marks[value_slot(value)];
     bool is_object = value_kind(value) == VALUE_OBJECT;
     bool again =
@@ -222,8 +231,8 @@ int unfold_each(struct saved *saved, struct torch_file *files, size_t count, tor
             if (rc == 0 && opening->rc == 0)
                 opening->rc = use_one(saved, opening, use, context, index);
             files[index].lost = opening->rc < 0;
-            if (rc == 0 && opening->rc < 0 && opening->err.code == ELOOP)
-                rc = fail(err, ELOOP, "%s", opening->err.text);
+            if (rc == 0 && opening->rc < 0 && opening->err.code == PAST_LIMIT)
+                rc = fail(err, PAST_LIMIT, "%s", opening->err.text);
             else if (opening->rc < 0)
                 saved_note_loss(saved, &opening->err);
             torchsave_close(&opening->save);

@@ -2,6 +2,7 @@
 #include <xxhash.h>
 
 #include "base/checked.h"
+#include "fuse/process.h"
 #include "fuse/server.h"
 #include "fuse/stage.h"
 #include "tree/edit.h"
@@ -79,6 +80,10 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     struct error err;
     *entry = (struct fuse_entry_param){0};
     bool found = tree_resolve(server->tree, path, 0, &node, &err) == 0;
+    if (found && asker && node_is_unlisted_view(&node) && process_is_making_folder(asker, node.scene->name)) {
+        node_release(&node); /* a view exists as soon as it is named, but the kernel would then never pass mkdir on */
+        return ENOENT;
+    }
     if (found) {
         describe(server, path, &node, &entry->attr);
         entry->entry_timeout = is_settled(server, &node) ? SETTLED_SECONDS : 0;
@@ -92,7 +97,8 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     } else if (found) {
         inode = inode_for_locked(server, path, incarnation_of(&node));
         inode_set_phantom_locked(server, inode, PHANTOM_NOT);
-        inode->is_export = node_is_export(&node) && node.type == NODE_FILE;
+        if (node_is_export(&node) && node.type == NODE_FILE && !inode->export.scene)
+            inode->export = node_copy(&node);
     } else if (inode && inode->phantom) {
         describe_phantom(server, inode, &entry->attr);
     } else {
@@ -127,7 +133,7 @@ void get_attributes(struct server *server, fuse_ino_t number, struct stat *statu
         describe_phantom(server, inode, status);
     else /* it is gone or replaced, but whoever has it open still has what it was */
         *status = inode->last;
-    if (inode->is_export)
+    if (inode->export.scene)
         *timeout = SETTLED_SECONDS;
     pthread_mutex_unlock(&server->lock);
     node_release(&node);

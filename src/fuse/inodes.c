@@ -94,6 +94,7 @@ static void free_inode(struct server *server, struct inode *inode)
     if (inode->older)
         inode->older->newer = inode->newer;
     stage_drop(inode->stage);
+    node_release(&inode->export);
     free(inode->path);
     free(inode);
 }

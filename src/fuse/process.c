@@ -1,21 +1,35 @@
 #include "fuse/process.h"
 
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
 #include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/text.h"
 
 enum { FLAG_EXITING = 0x4, FLAG_SIGNALED = 0x400, FIELDS_BEFORE_FLAGS = 7 };
 
+/* Returns the count of bytes, after which there is a NUL. */
+static size_t read_proc(pid_t pid, const char *name, off_t offset, char *bytes, size_t size)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t count = fd < 0 ? 0 : pread(fd, bytes, size - 1, offset);
+    if (fd >= 0)
+        close(fd);
+    bytes[count < 0 ? 0 : count] = '\0';
+    return count < 0 ? 0 : (size_t)count;
+}
+
 /* /proc/PID/stat is "pid (name) state parent group session tty foreground flags ...". */
 static bool read_status(pid_t pid, char name[64], unsigned long *flags)
 {
-    char path[64], line[512] = "";
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return false;
-    const char *start = fgets(line, sizeof line, file) ? strchr(line, '(') : NULL, *at = strrchr(line, ')');
-    fclose(file);
+    char line[512];
+    read_proc(pid, "stat", 0, line, sizeof line);
+    const char *start = strchr(line, '('), *at = strrchr(line, ')');
     if (!start || !at)
         return false;
     snprintf(name, 64, "%.*s", (int)(at - start - 1), start + 1);
@@ -44,4 +58,37 @@ bool process_is_called(pid_t pid, const char *name)
     char own[64];
     unsigned long flags;
     return read_status(pid, own, &flags) && text_is(own, name);
+}
+
+static bool path_ends_in(char *path, const char *name)
+{
+    for (size_t length = strlen(path); length && path[length - 1] == '/';)
+        path[--length] = '\0';
+    return text_is(text_last(path, '/'), name);
+}
+
+/* /proc/PID/syscall is "number argument ..." once the process sleeps. Where only root may read that, mkdir(1) can
+ * still be told by its command line. */
+bool process_is_making_folder(pid_t pid, const char *name)
+{
+    char text[PATH_MAX], *end;
+    for (int tries = 0; read_proc(pid, "syscall", 0, text, sizeof text) && text_after(text, "running") && tries < 1000;
+         tries++)
+        sched_yield();
+    long number = strtol(text, &end, 10);
+    if (end > text) {
+        unsigned long long first = strtoull(end, &end, 16), path = number == SYS_mkdirat ? strtoull(end, NULL, 16) : 0;
+#ifdef SYS_mkdir
+        path = number == SYS_mkdir ? first : path;
+#endif
+        (void)first;
+        return path && read_proc(pid, "mem", (off_t)path, text, sizeof text) && path_ends_in(text, name);
+    }
+    size_t length = process_is_called(pid, "mkdir") ? read_proc(pid, "cmdline", 0, text, sizeof text) : 0;
+    for (size_t at = 0, size; at < length; at += size + 1) {
+        size = strlen(text + at);
+        if (path_ends_in(text + at, name))
+            return true;
+    }
+    return false;
 }

@@ -8,3 +8,5 @@
 bool process_was_killed(pid_t pid);
 bool process_is_running(pid_t pid);
 bool process_is_called(pid_t pid, const char *name);
+/* Whether the call that it is in makes a folder of this name. */
+bool process_is_making_folder(pid_t pid, const char *name);

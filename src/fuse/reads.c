@@ -72,9 +72,11 @@ static void on_readlink(fuse_req_t request, fuse_ino_t number)
 
 static int open_for_reading(struct server *server, struct inode *inode, const char *path, struct fuse_file_info *info)
 {
-    struct node node;
     struct error err;
-    if (tree_resolve(server->tree, path, 0, &node, &err) < 0)
+    pthread_mutex_lock(&server->lock);
+    struct node node = node_copy(&inode->export);
+    pthread_mutex_unlock(&server->lock);
+    if (!node.scene && tree_resolve(server->tree, path, 0, &node, &err) < 0)
         return err.code;
     int64_t time = node_time(&node);
     bool is_report = node_is_report(&node), follows = node.slot && node.slot->kind == SLOT_TENSOR;

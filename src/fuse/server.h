@@ -21,7 +21,7 @@ struct inode {
 
     struct stat last;    /* what it was when last seen */
     int64_t cached_time; /* of the version that the page cache may hold */
-    bool is_export;
+    struct node export;  /* of an export's file: the version that it stands for; else it has no scene */
 
     struct stage *stage;                                              /* a write in progress */
     enum { PHANTOM_NOT, PHANTOM_PENDING, PHANTOM_TEMPORARY } phantom; /* it exists only as that write */

@@ -44,9 +44,9 @@ struct stage *stage_new(const struct node *near, const char *path, bool fresh, s
     }
     struct stage *stage = xmalloc(sizeof *stage);
     *stage = (struct stage){
-        1, near->tree, *near, fd, .filled = fresh, .path = path ? xstrdup(path) : NULL, .untouched = fresh};
+        1, near->tree, node_copy(near), fd, .filled = fresh, .path = path ? xstrdup(path) : NULL, .untouched = fresh};
     stage->largest = path ? largest_value(near) : MAX_TENSOR_BYTES;
-    scene_hold(near->scene);
+
     pthread_mutex_init(&stage->lock, NULL);
     return stage;
 }

@@ -60,7 +60,7 @@ void *watch(void *argument)
         VEC(struct inode *) open = {0};
         pthread_mutex_lock(&server->lock);
         for (size_t i = 0; (latest != seen || round != server->answered) && i < server->open_files.count; i++)
-            if (!server->open_files.at[i]->is_export && server->open_files.at[i]->cached_time)
+            if (!server->open_files.at[i]->export.scene && server->open_files.at[i]->cached_time)
                 vec_push(&open, server->open_files.at[i]);
         vec_each (inode, &open)
             inode_count_open_locked(server, *inode, 1);

@@ -194,7 +194,7 @@ static int report_gap(const struct want *want, struct error *err)
 {
     if (want->after_failure)
         return -1;
-    return fail(err, EIO, "no shard holds some of the elements at %s + %s; a rank's file may be lost",
+    return fail(err, EIO, "no shard holds the elements from %s on, of shape %s; a rank's file may be lost",
                 ints_text(want->box.start, want->box.ndim).text, ints_text(want->box.size, want->box.ndim).text);
 }
 
@@ -205,9 +205,9 @@ static int serve_want(struct cover *cover, const struct layout *layout, size_t w
         return report_gap(want, err);
     bool last = want->layer + 1 == layout->layers.count;
     if (find_meetings(cover, &layout->layers.at[want->layer]) < volume(want->box.size, want->box.ndim)) {
-        if (last)
-            return report_gap(want, err);
         want_holes(cover);
+        if (last && cover->pending.count)
+            return report_gap(&cover->pending.at[cover->pending.count - 1], err);
     }
     struct error unused;
     int rc = parallel_for(cover->meetings.count, width, visit_meeting, cover, &unused);

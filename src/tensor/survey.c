@@ -51,6 +51,12 @@ static int is_sound(void *tensor, struct piece *piece, const struct box *part, s
     return piece_check(piece, tensor, err);
 }
 
+int tensor_check(struct tensor *tensor, struct error *err)
+{
+    struct box whole = box_whole(&tensor->shape);
+    return tensor_pieces(tensor, err) < 0 ? -1 : layout_cover(tensor->layout, &whole, 1, is_sound, tensor, err);
+}
+
 void tensor_survey(struct tensor *tensor, const char *name, struct problems *problems)
 {
     struct error err;

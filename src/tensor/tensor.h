@@ -68,6 +68,8 @@ void tensor_survey(struct tensor *tensor, const char *name, struct problems *pro
 
 /* Reading tensors; safe from any thread. */
 int tensor_pieces(struct tensor *tensor, struct error *err);
+/* Fails, with the cause, if what is known without reading shows that some element cannot be read. */
+int tensor_check(struct tensor *tensor, struct error *err);
 uint64_t tensor_bytes(const struct tensor *tensor);
 int64_t piece_count(const struct piece *piece, int ndim);
 struct box piece_box(const struct piece *piece, int ndim);

@@ -147,22 +147,39 @@ struct scene *checkpoint_rank(struct scene *view, int64_t rank)
     return scene ? scene : keep_scene(view->checkpoint, scene_of_rank(view, rank));
 }
 
-bool checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool listed)
+static bool is_always_listed(const char *name)
+{
+    return *name == '@' || text_is(name, "saved");
+}
+
+static const char **find_listed(struct checkpoint *checkpoint, const char *name)
+{
+    vec_each (listed, &checkpoint->listed_views)
+        if (text_is(*listed, name))
+            return listed;
+    return NULL;
+}
+
+bool checkpoint_lists_view(struct checkpoint *checkpoint, const char *name)
+{
+    pthread_mutex_lock(&checkpoint->lock);
+    bool listed = is_always_listed(name) || find_listed(checkpoint, name);
+    pthread_mutex_unlock(&checkpoint->lock);
+    return listed;
+}
+
+void checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool listed)
 {
     strings *names = &checkpoint->listed_views;
     pthread_mutex_lock(&checkpoint->lock);
-    size_t at = 0;
-    while (at < names->count && !text_is(names->at[at], name))
-        at++;
-    bool was_listed = at < names->count;
-    if (listed && !was_listed)
+    const char **known = find_listed(checkpoint, name);
+    if (listed && !known && !is_always_listed(name))
         vec_push(names, xstrdup(name));
-    if (!listed && was_listed) {
-        free((char *)names->at[at]);
-        names->at[at] = names->at[--names->count];
+    if (!listed && known) {
+        free((char *)*known);
+        *known = names->at[--names->count];
     }
     pthread_mutex_unlock(&checkpoint->lock);
-    return was_listed;
 }
 
 void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena, strings *names)
@@ -172,8 +189,8 @@ void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena,
         vec_push(names, arena_format(arena, "@%s", view->name));
     pthread_mutex_lock(&checkpoint->lock);
     vec_each (name, &checkpoint->listed_views)
-        if (**name != '@' && !text_is(*name, "saved"))
-            vec_push(names, arena_strdup(arena, *name));
+
+        vec_push(names, arena_strdup(arena, *name));
     pthread_mutex_unlock(&checkpoint->lock);
 }
 

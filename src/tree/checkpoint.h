@@ -30,8 +30,9 @@ struct scene *checkpoint_root(struct checkpoint *checkpoint) NEVER_NULL;
 struct scene *checkpoint_view(struct scene *root, const char *name, struct error *err);
 struct scene *checkpoint_rank(struct scene *view, int64_t rank) NEVER_NULL;
 
-/* Adds a view to the listing, or takes it out; false if it was not in it. */
-bool checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool listed);
+/* Adds a view to the listing, or takes it out. */
+void checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool listed);
+bool checkpoint_lists_view(struct checkpoint *checkpoint, const char *name);
 /* The names go into the arena. */
 void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena, strings *names);
 void checkpoint_note(struct checkpoint *checkpoint, const char *path, const char *text);

@@ -171,7 +171,7 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
                  ? -1
                  : disk_write(job->fd, chunk, length, (int64_t)offset, name, err);
         progress->done += length;
-        if (rc == 0 && (job->left -= length) == 0)
+        if (rc == 0 && atomic_fetch_sub(&job->left, length) == length)
             rc = finish_job(copier, job, true, err);
         pthread_mutex_lock(&copier->lock);
         copier->failed |= rc < 0;

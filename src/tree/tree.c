@@ -6,6 +6,14 @@ static const char PROBLEMS[] = "problems.txt";
 /* What shells, git and desktops look for in any folder. */
 static const char *const PROBES[] = {".*", "HEAD", "objects", "refs", "autorun.inf", "desktop.ini", NULL};
 
+struct node node_copy(const struct node *node)
+{
+    struct node copy = *node;
+    copy.scene = node->scene ? scene_hold(node->scene) : NULL;
+    copy.failure = node->failure ? xstrdup(node->failure) : NULL;
+    return copy;
+}
+
 void node_release(struct node *node)
 {
     scene_drop(node->scene);
@@ -131,8 +139,7 @@ static int compare_children(const void *a, const void *b)
 
 void node_list(const struct node *folder, struct arena *arena, children *list)
 {
-    struct node entered = {NODE_FOLDER, folder->tree, folder->step, folder->scene ? scene_hold(folder->scene) : NULL,
-                           folder->slot};
+    struct node entered = node_copy(folder);
     strings files = {0}, folders = {0};
     struct error ignored;
     if (node_enter(&entered, &ignored) < 0)
@@ -167,6 +174,13 @@ bool node_is_export(const struct node *node)
 bool node_is_missing(const struct node *node)
 {
     return node->slot && node->slot->kind == SLOT_TENSOR && node->slot->unlisted;
+}
+
+bool node_is_unlisted_view(const struct node *node)
+{
+    const struct scene *scene = node->scene;
+    return scene && node->slot == scene->root && *scene->name && scene->rank < 0 &&
+           !checkpoint_lists_view(scene->checkpoint, scene->name);
 }
 
 static struct vfile *build(const struct node *node)

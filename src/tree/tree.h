@@ -25,6 +25,7 @@ enum {
 /* A path is relative to the top; "" is the top. Fails with ENOENT or ENOTDIR. */
 int tree_resolve(struct tree *tree, const char *path, unsigned flags, struct node *node, struct error *err);
 int node_child(const struct node *folder, const char *name, unsigned flags, struct node *child, struct error *err);
+struct node node_copy(const struct node *node);
 void node_release(struct node *node);
 /* Opens the step that a folder stands for, if it is not open. */
 int node_enter(struct node *node, struct error *err);
@@ -44,6 +45,7 @@ int64_t node_time(const struct node *node);
 bool node_is_report(const struct node *node);
 bool node_is_export(const struct node *node);
 bool node_is_missing(const struct node *node);
+bool node_is_unlisted_view(const struct node *node);
 
 /* A file's contents, valid while the node is held. `path` is what notes call it. */
 struct vfile *node_open(const struct node *node, const char *path) NEVER_NULL;

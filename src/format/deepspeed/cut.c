@@ -330,7 +330,8 @@ static int cut_buffer(struct cutter *cutter, const struct map *per_rank, struct 
     int rc = 0;
     vec_each (flat, &buffer->flats) {
         if (rc == 0 && done.count == MOST_STATES)
-            rc = fail(err, ELOOP, "%s: is past the limit of %d states for a parameter", flat->file->name, MOST_STATES);
+            rc = fail(err, PAST_LIMIT, "%s: is past the limit of %d states for a parameter", flat->file->name,
+                      MOST_STATES);
         if (rc == 0 && !map_get(&done, flat->state))
             rc = take_state(cutter, flat->state, !obstacle, err);
         map_put(&done, flat->state, flat);

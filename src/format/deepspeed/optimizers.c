@@ -106,12 +106,12 @@ int ds_read_partitions(struct ds *ds, struct ds_slice *slice, int rank, struct v
     bool elastic = value_is_sequence(inner); /* a list of state dicts, and no groups */
     struct value table = value_get(inner, "state");
     if (value_length(masters) > MOST_BUFFERS)
-        return fail(err, ELOOP, "%s: is past the limit of %d flat buffers", unfolder->walk.name, MOST_BUFFERS);
+        return fail(err, PAST_LIMIT, "%s: is past the limit of %d flat buffers", unfolder->walk.name, MOST_BUFFERS);
     for (size_t b = 0; b < value_length(masters); b++) {
         struct ds_buffer *buffer = ds_buffer_at(&slice->buffers, b);
         struct value states = elastic ? value_at(inner, b) : value_get_int(table, (int64_t)b);
         if (value_length(states) > MOST_STATES)
-            return fail(err, ELOOP, "%s: is past the limit of %d states for a parameter", unfolder->walk.name,
+            return fail(err, PAST_LIMIT, "%s: is past the limit of %d states for a parameter", unfolder->walk.name,
                         MOST_STATES);
         if (ds_add_flat(ds, buffer, "fp32", rank, value_at(masters, b), unfolder, err) < 0)
             return -1;
