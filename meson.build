@@ -42,3 +42,4 @@ ckptfs = executable('ckptfs', program_sources, dependencies: [core, fuse], insta
 foreach name, sources : test_file_systems
   executable(name, sources, dependencies: [fuse, dependency('threads')])
 endforeach
+subdir('src/packaging')

@@ -1,0 +1,48 @@
+#compdef ckptfs
+# Zsh completion for ckptfs. Commands, options and operands come from the program's own --help.
+
+local program=${(Q)words[1]/#\~\//$HOME/} line kind MATCH MBEGIN MEND
+local -a commands specs match mbegin mend
+
+if ((CURRENT == 2)) || [[ $CURRENT == 3 && $words[2] == help ]]; then
+    for line in ${(f)"$($program --help 2>/dev/null)"}; do
+        [[ $line =~ '^  ([a-z]+) .*  (.*)$' ]] && commands+=("$match[1]:$match[2]")
+    done
+    [[ $PREFIX == -* ]] && commands=('--help:list the commands' '--version:print the version')
+    _describe command commands
+    return
+fi
+
+# How to complete each kind of value that --help names.
+local -A actions=(
+    CKPT _files A _files B _files FILE _files OUT _files
+    DIR '_files -/' MNT '_files -/'
+    NAME=FILE '{compset -P 1 "*=" && _files}'
+    PATH '{compadd -S "" model/ optim/ extra/ views/; compadd index.tsv info.json problems.txt param_groups.json \
+        export/{model.safetensors,optim.safetensors,state.pt,optimizer.pt,dcp,hf,universal}}'
+    FORM '(npy bin safetensors pt)'
+    COLUMN '(path dtype shape count nan inf zeros min max mean rms)'
+    OPTIONS '_sequence compadd - ro allow_other auto_unmount'
+    'I/N|auto' '(auto)'
+    NAME '(sgd adam adamw adamax nadam radam adagrad adadelta rmsprop rprop asgd adafactor sparse_adam muon
+        fused_adam cpu_adam torchrec_rowwise_adagrad fbgemm_adagrad fbgemm_rowwise_adagrad fbgemm_adam fbgemm_lamb
+        fbgemm_partial_rowwise_adam fbgemm_partial_rowwise_lamb)'
+)
+
+for line in ${(f)"$($program help $words[2] 2>/dev/null)"}; do
+    if [[ $line == Usage:* ]]; then
+        for kind in ${=line#*\] }; do
+            [[ $kind == \[* ]] && specs+=('*:GLOB: ') || specs+=(":${kind}:${actions[$kind]:- }")
+        done
+    elif [[ $line =~ '^  (-[-a-z]+) ([A-Z][^ ]*) +(.*)$' ]]; then
+        kind=$match[2]
+        [[ $match[1] == --* ]] && match[1]+='=' || match[1]+='+'
+        specs+=("*${match[1]}[${match[3]//\]/\\]}]:${kind}:${actions[$kind]:- }")
+    elif [[ $line =~ '^  (-[-a-z]+) +(.*)$' ]]; then
+        specs+=("${match[1]}[${match[2]//\]/\\]}]")
+    fi
+done
+
+shift words
+((CURRENT--))
+_arguments -S : $specs
