@@ -162,6 +162,14 @@ void file_free(struct file *file)
     free(file);
 }
 
+bool file_is_as_stamped(const struct file *file)
+{
+    struct stat status;
+    struct stamp now =
+        stat(file->path, &status) == 0 && S_ISREG(status.st_mode) ? stamp_of(&status) : (struct stamp){-1};
+    return memcmp(&now, &file->stamp, sizeof now) == 0;
+}
+
 void file_condemn(struct file *file, const char *format, ...)
 {
     char reason[512];

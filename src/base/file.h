@@ -20,6 +20,7 @@ struct file {
     const char *name; /* the end of `path` that messages show */
     size_t number;    /* its place in a fileset */
     uint64_t serial;  /* never given to another file of this process */
+    bool vital;       /* it holds weights or states, or describes them */
     bool unpacked;    /* it stands for bytes that were decompressed */
     struct stamp stamp;
     _Atomic(char *) fault; /* why nothing in it can be used; NULL while it is sound */
@@ -44,6 +45,8 @@ struct file *file_new(const char *folder, const char *name) NEVER_NULL;
 struct file *file_adopt(int fd, const char *name) NEVER_NULL;
 void file_free(struct file *file);
 
+/* Whether what is at its path now has the stamp that was taken. */
+bool file_is_as_stamped(const struct file *file);
 /* From now on every read fails with this reason, unless an earlier one stands. */
 void file_condemn(struct file *file, const char *format, ...) PRINTF_LIKE(2);
 /* Fails with the file's fault, if it has one. */

@@ -68,10 +68,7 @@ static int stat_one(void *context, size_t index, size_t worker, struct error *er
     (void)worker;
     const struct fileset *files = context;
     const struct file *known = files->files.at[index];
-    struct file *now = known->adopted ? NULL : file_new(files->root, known->name);
-    bool same = !now || memcmp(&now->stamp, &known->stamp, sizeof now->stamp) == 0;
-    file_free(now);
-    return same ? 0 : fail(err, ESTALE, "%s has changed", known->name);
+    return known->adopted || file_is_as_stamped(known) ? 0 : fail(err, ESTALE, "%s has changed", known->name);
 }
 
 bool catalog_is_current(const struct catalog *catalog)
@@ -92,7 +89,7 @@ static bool load_files(struct catalog *catalog)
 {
     struct database *db = &catalog->db;
     bool current = true;
-    for (sqlite3_stmt *rows = database_query(db, "SELECT name, size, mtime_ns, ctime_ns, fault FROM files", "");
+    for (sqlite3_stmt *rows = database_query(db, "SELECT name, size, mtime_ns, ctime_ns, fault, vital FROM files", "");
          database_next(db, rows);) {
         struct file *file = fileset_add(&catalog->files, "", column_text(rows, 0));
         struct stamp stamp = {column_int(rows, 1), column_int(rows, 2), column_int(rows, 3)};
@@ -100,6 +97,7 @@ static bool load_files(struct catalog *catalog)
             current = false;
             file_condemn(file, "changed while the checkpoint was being opened; wait until the save has finished");
         }
+        file->vital = column_int(rows, 5);
         if (column_text(rows, 4))
             file_condemn(file, "%s", column_text(rows, 4));
         catalog->saved_ns = max_i64(catalog->saved_ns, stamp.mtime_ns);
@@ -328,13 +326,32 @@ void catalog_put_digest(struct catalog *catalog, int64_t stored_id, const char *
     pthread_mutex_unlock(&catalog->lock);
 }
 
-int catalog_fingerprint(struct catalog *catalog, char digest[DIGEST_SIZE], struct error *err)
+void catalog_vital_files(const struct catalog *catalog, strings *names)
 {
-    const int64_t no_tensor = 0;
-    if (catalog_get_digest(catalog, no_tensor, digest))
+    vec_each (file, &catalog->files.files)
+        if ((*file)->vital)
+            vec_push(names, (*file)->name);
+}
+
+int catalog_fingerprint(struct catalog *catalog, const strings *names, char digest[DIGEST_SIZE], struct error *err)
+{
+    uint64_t of_names = 0;
+    bool watched = true; /* the index goes when one of them changes */
+    vec_each (name, names) {
+        of_names = XXH3_64bits_withSeed(*name, strlen(*name), of_names);
+        watched &= map_get(&catalog->files.files_by_name, *name) != NULL;
+    }
+    int64_t id = -(int64_t)(of_names >> 1); /* those of tensors are positive */
+    if (watched && catalog_get_digest(catalog, id, digest))
         return 0;
-    if (digest_fingerprint(&catalog->files, digest, err) < 0)
+    if (digest_fingerprint(catalog->files.root, names, digest, err) < 0)
         return -1;
-    catalog_put_digest(catalog, no_tensor, digest);
+    vec_each (name, names) { /* a live mount must not take the fingerprint of a newer save for that of its own */
+        struct file *file = map_get(&catalog->files.files_by_name, *name);
+        if (file && file->stamp.size >= 0 && !file_is_as_stamped(file))
+            return fail(err, ESTALE, "%s/%s: has changed since it was opened; mount it again", catalog->files.root,
+                        *name);
+    }
+    catalog_put_digest(catalog, id, digest);
     return 0;
 }

@@ -43,5 +43,7 @@ bool catalog_is_current(const struct catalog *catalog);
 /* The digest of a stored tensor, if it is in the index. */
 bool catalog_get_digest(struct catalog *catalog, int64_t stored_id, char digest[DIGEST_SIZE]);
 void catalog_put_digest(struct catalog *catalog, int64_t stored_id, const char *digest);
+/* The files that a fingerprint should cover. The names are borrowed. */
+void catalog_vital_files(const struct catalog *catalog, strings *names);
 /* See digest_fingerprint; the index remembers it. */
-int catalog_fingerprint(struct catalog *catalog, char digest[DIGEST_SIZE], struct error *err);
+int catalog_fingerprint(struct catalog *catalog, const strings *names, char digest[DIGEST_SIZE], struct error *err);

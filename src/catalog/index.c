@@ -9,7 +9,8 @@
 static const char SCHEMA[] =
     "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN;"
     "CREATE TABLE facts(json TEXT);"
-    "CREATE TABLE files(id INTEGER PRIMARY KEY, name TEXT, size INT, mtime_ns INT, ctime_ns INT, fault TEXT);"
+    "CREATE TABLE files(id INTEGER PRIMARY KEY, name TEXT, size INT, mtime_ns INT, ctime_ns INT, fault TEXT,"
+    "  vital INT);"
     "CREATE TABLE folders(name TEXT, digest INT);"
     "CREATE TABLE stored(id INTEGER PRIMARY KEY, dtype TEXT, shape TEXT, bytes INT, shards INT, damaged INT, checksum "
     "INT);"
@@ -70,8 +71,9 @@ static void write_files(struct database *db, const struct fileset *files, bool *
     vec_each (each, &files->files) {
         const struct file *file = *each;
         *durable &= !file->faltered;
-        database_run(db, "INSERT INTO files VALUES(?,?,?,?,?,?)", "isiiis", (int64_t)file->number, file->name,
-                     file->stamp.size, file->stamp.mtime_ns, file->stamp.ctime_ns, (const char *)file->fault);
+        database_run(db, "INSERT INTO files VALUES(?,?,?,?,?,?,?)", "isiiisi", (int64_t)file->number, file->name,
+                     file->stamp.size, file->stamp.mtime_ns, file->stamp.ctime_ns, (const char *)file->fault,
+                     (int64_t)(file->vital || text_has_suffix(file->name, ".metadata")));
     }
     vec_each (listing, &files->listings)
         database_run(db, "INSERT INTO folders VALUES(?,?)", "si", (*listing)->folder, (int64_t)(*listing)->digest);
@@ -88,8 +90,11 @@ static int64_t write_tensor(struct database *db, struct saved *saved, const stru
     map_put_in(written, tensor, "", arena_copy(&saved->arena, &id, sizeof id));
     tensor_survey(tensor, entry->path, saved->problems);
     int64_t shards = 0;
-    vec_each (piece, &tensor->pieces)
+    vec_each (piece, &tensor->pieces) {
         shards += piece->copy == 0;
+        if (entry->role != ROLE_EXTRA && piece_file(piece))
+            piece_file(piece)->vital = true;
+    }
     text->length = 0;
     pieces_write(text, tensor);
     database_run(db, "INSERT INTO pieces VALUES(?,?)", "is", id, buffer_text(text));

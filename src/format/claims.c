@@ -133,8 +133,10 @@ static bool replicas_agree(const struct claim *a, const struct claim *b)
     const struct source *ours = &a->source, *theirs = &b->source;
     bool same_view = ours->skip == theirs->skip && ours->fixes == theirs->fixes && !ours->strides == !theirs->strides &&
                      (!ours->strides || memcmp(ours->strides, theirs->strides, (size_t)a->ndim * sizeof(int64_t)) == 0);
-    if (a->crc && a->crc == b->crc && same_view)
+    if ((a->crc && a->crc == b->crc && same_view) || ours->kind == SOURCE_LOST || theirs->kind == SOURCE_LOST)
         return true;
+    if ((uint64_t)volume(a->size, a->ndim) > MiB + (ours->packing ? ours->most : ours->window.length))
+        return false; /* a few stored elements, repeated: comparing them could take for ever */
     struct arena arena = {0};
     struct tensor first, second;
     local_tensor(&first, &arena, a);

@@ -34,7 +34,7 @@ struct handle {
     int64_t moment;        /* of the overlay, when the reader was last found current */
     bool follows;          /* it shows a write at once, as a tensor's file does */
     struct stage *stage;
-    bool appends;
+    int flags; /* of a writer's open */
     char *path;
 };
 

@@ -220,9 +220,13 @@ int stage_flush(struct stage *stage, pid_t closer, struct error *err)
     return rc;
 }
 
-void stage_finish(struct stage *stage)
+void stage_finish(struct stage *stage, bool replaces)
 {
     struct error noted;
+    pthread_mutex_lock(&stage->lock);
+    if (stage->untouched && (replaces || stage->dirty) && stage->path && stage->largest && !stage->broken)
+        node_note(&stage->near, stage->path, "refused: it was left empty, so the earlier value stays");
+    pthread_mutex_unlock(&stage->lock);
     if (stage_is_sound(stage))
         stage_flush(stage, 0, &noted); /* what came through a mapping, after the last close */
 }

@@ -25,7 +25,7 @@ int stage_truncate(struct stage *stage, uint64_t size, pid_t writer, struct erro
 /* Commits it if it has changed; 1 if it did. A refused one keeps its bytes, since the writer may not be done.
  * `closer` is the process whose close this is, or 0. */
 int stage_flush(struct stage *stage, pid_t closer, struct error *err);
-/* The last handle is gone. */
-void stage_finish(struct stage *stage);
+/* A handle is gone. `replaces` if it was opened to replace the contents, which `touch` does not. */
+void stage_finish(struct stage *stage, bool replaces);
 /* Commits a temporary file to `path`, to which it belongs from then on. */
 int stage_land(struct stage *stage, const char *path, struct error *err);

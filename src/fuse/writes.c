@@ -28,7 +28,7 @@ static void attach(struct server *server, struct inode *inode, const char *path,
 {
     struct handle *handle = handle_new(server, inode, path);
     handle->stage = stage;
-    handle->appends = info->flags & O_APPEND;
+    handle->flags = info->flags;
     /* Bytes that may yet be refused must stay out of the page cache, unless the writer needs it to map the file. */
     info->direct_io = (info->flags & O_ACCMODE) != O_RDWR;
     info->fh = (uintptr_t)handle;
@@ -66,7 +66,7 @@ void close_writer(struct server *server, struct handle *handle)
 {
     struct inode *inode = handle->inode;
     struct stage *done = NULL;
-    stage_finish(handle->stage);
+    stage_finish(handle->stage, handle->flags & (O_TRUNC | O_EXCL));
     pthread_mutex_lock(&server->lock);
     if (--inode->writers == 0 && inode->phantom != PHANTOM_TEMPORARY) {
         done = inode->stage;
@@ -146,7 +146,7 @@ static void on_write(fuse_req_t request, fuse_ino_t number, const char *bytes, s
     (void)number;
     struct handle *handle = handle_of(info);
     struct error err = {EBADF};
-    bool appends = handle->appends && !info->writepage;
+    bool appends = handle->flags & O_APPEND && !info->writepage;
     if (!handle->stage ||
         stage_write(handle->stage, appends ? -1 : offset, size, bytes, fuse_req_ctx(request)->pid, &err) < 0)
         fuse_reply_err(request, err.code);

@@ -25,8 +25,32 @@ static void consider(const struct parameter **best, const struct parameter *para
         *best = parameter;
 }
 
+/* Groups are alike if they have the same options, switched on alike. A value on which they differ becomes null. */
+static json_t *merge_groups(const json_t *groups)
+{
+    json_t *merged = json_copy(json_array_get(groups, 0)), *group, *value;
+    const char *option;
+    size_t g;
+    bool alike = true;
+    json_array_foreach (groups, g, group) {
+        alike &= json_object_size(group) == json_object_size(merged);
+        json_object_foreach (group, option, value) {
+            const json_t *first = json_array_get(groups, 0);
+            alike &= json_object_get(merged, option) &&
+                     (option_is_on(group, option) == option_is_on(first, option) || text_is(option, "weight_decay"));
+            if (alike && !json_equal(value, json_object_get(first, option)) && !text_is(option, "momentum") &&
+                !text_is(option, "dampening"))
+                json_object_set_new(merged, option, json_null());
+        }
+    }
+    if (!alike)
+        json_decref(merged);
+    return alike ? merged : NULL;
+}
+
 void find_exemplars(struct snapshot *snapshot)
 {
+    snapshot->any_group = merge_groups(snapshot->groups);
     size_t groups = json_array_size(snapshot->groups);
     snapshot->exemplars = arena_alloc(&snapshot->arena, groups + 1, sizeof *snapshot->exemplars);
     vec_each (each, &snapshot->parameters) {
@@ -82,14 +106,12 @@ static struct evidence evidence_for(const struct snapshot *snapshot, const struc
 {
     size_t groups = json_array_size(snapshot->groups);
     const struct exemplars *near = &snapshot->exemplars[parameter->group_number], *any = &snapshot->exemplars[groups];
-    struct evidence evidence = {parameter->group ? parameter->group
-                                : groups == 1    ? json_array_get(snapshot->groups, 0)
-                                                 : NULL};
+    struct evidence evidence = {parameter->group ? parameter->group : snapshot->any_group};
     if (any->fused && is_table(parameter))
         evidence.sibling = first_state(parameter, snapshot) ? parameter : any->fused;
     else
         evidence.sibling = near->plain ? near->plain : any->plain;
-    evidence.sibling_is_near = evidence.sibling && (!evidence.group || evidence.sibling->group == evidence.group ||
+    evidence.sibling_is_near = evidence.sibling && (!parameter->group || evidence.sibling->group == evidence.group ||
                                                     evidence.sibling == any->fused);
     evidence.sibling_is_saved = evidence.sibling && first_state(evidence.sibling, snapshot);
     return evidence;

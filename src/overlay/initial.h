@@ -15,7 +15,7 @@ struct initial_state {
 
 typedef VEC(struct initial_state) initial_states;
 
-/* Fills in snapshot->exemplars. */
+/* Fills in the snapshot's exemplars, has_masters and any_group. */
 void find_exemplars(struct snapshot *snapshot);
 
 /* Appends what is missing. A parameter in no group lacks nothing unless it is `asked` for by name.

@@ -18,6 +18,7 @@ static const char SCHEMA[] =
     "  base TEXT NOT NULL, constant BLOB, is_number INT NOT NULL, changed_ns INT NOT NULL);"
     "CREATE TABLE patches(id INTEGER PRIMARY KEY, path TEXT NOT NULL, offsets TEXT NOT NULL, sizes TEXT NOT NULL,"
     "  flat_start INT NOT NULL, flat_count INT NOT NULL, file TEXT NOT NULL);"
+    "CREATE TABLE files(name TEXT NOT NULL);"
     "CREATE INDEX patches_by_path ON patches(path);"
     "PRAGMA user_version = 1";
 
@@ -37,6 +38,39 @@ static int check_version(struct database *db, struct error *err)
     return version > 0;
 }
 
+/* The overlay lists the files that it covers, so that neither a stray file nor a reader that has learnt to read more
+ * can change the fingerprint. */
+static int fingerprint_listed(struct overlay *overlay, char digest[DIGEST_SIZE], struct error *err)
+{
+    struct arena arena = {0};
+    strings names = {0};
+    for (sqlite3_stmt *rows = database_query(&overlay->db, "SELECT name FROM files ORDER BY rowid", "");
+         database_next(&overlay->db, rows);)
+        if (column_text(rows, 0))
+            vec_push(&names, arena_strdup(&arena, column_text(rows, 0)));
+    int rc = database_check(&overlay->db, err) < 0 ? -1 : catalog_fingerprint(overlay->catalog, &names, digest, err);
+    vec_free(&names);
+    arena_free(&arena);
+    return rc;
+}
+
+static int record_identity(struct overlay *overlay, struct error *err)
+{
+    const struct catalog *catalog = overlay->catalog;
+    char digest[DIGEST_SIZE];
+    strings names = {0};
+    catalog_vital_files(catalog, &names);
+    database_run(&overlay->db, "DELETE FROM files", "");
+    vec_each (name, &names)
+        database_run(&overlay->db, "INSERT INTO files VALUES(?)", "s", *name);
+    vec_free(&names);
+    if (fingerprint_listed(overlay, digest, err) < 0)
+        return -1;
+    database_run(&overlay->db, "UPDATE overlay SET checkpoint = ?, fingerprint = ?, naming = ?", "sss", catalog->path,
+                 digest, catalog->place.naming);
+    return 0;
+}
+
 /* An overlay with nothing in it fits any checkpoint. */
 static int check_identity(struct overlay *overlay, struct error *err)
 {
@@ -44,7 +78,7 @@ static int check_identity(struct overlay *overlay, struct error *err)
     char digest[DIGEST_SIZE];
     if (database_number(db, COUNT_CONTENTS) == 0)
         return database_check(db, err);
-    if (catalog_fingerprint(overlay->catalog, digest, err) < 0)
+    if (fingerprint_listed(overlay, digest, err) < 0)
         return -1;
     int rc = 0;
     const char *naming = overlay->catalog->place.naming;
@@ -66,12 +100,14 @@ static void publish(struct overlay *overlay, struct snapshot *snapshot)
 {
     snapshot_drop(overlay->current);
     overlay->current = snapshot;
+    overlay->stale = false;
     overlay->changed_ns = snapshot->changed_ns;
 }
 
 /* Within a transaction. */
 static int reload(struct overlay *overlay, struct error *err)
 {
+    overlay->stale = true;
     int filled = overlay->db.handle ? check_version(&overlay->db, err) : 0;
     if (filled < 0 || (filled && check_identity(overlay, err) < 0))
         return -1;
@@ -255,17 +291,13 @@ static void sweep(struct overlay *overlay)
 static int begin_locked(struct overlay *overlay, int64_t *now, struct error *err)
 {
     struct database *db = &overlay->db;
-    char digest[DIGEST_SIZE];
-    int moved = overlay_prepare(overlay, err) < 0 || catalog_fingerprint(overlay->catalog, digest, err) < 0
-                    ? -1
-                    : connect_db(overlay, true, err);
+    int moved = overlay_prepare(overlay, err) < 0 ? -1 : connect_db(overlay, true, err);
     if (moved < 0)
         return -1;
     database_script(db, "BEGIN IMMEDIATE");
     int64_t version = database_number(db, "PRAGMA data_version");
     int filled = database_check(db, err) < 0 ? -1 : check_version(db, err);
-    if (filled < 0 || (filled && check_identity(overlay, err) < 0) ||
-        ((moved || version != overlay->data_version) && reload(overlay, err) < 0))
+    if (filled < 0 || ((moved || overlay->stale || version != overlay->data_version) && reload(overlay, err) < 0))
         return -1;
     overlay->data_version = version;
     if (!filled) {
@@ -274,8 +306,9 @@ static int begin_locked(struct overlay *overlay, int64_t *now, struct error *err
     }
     /* Times tell versions apart, so they must rise whatever the clocks of the machines do. */
     *now = max_i64(wall_clock_ns(), overlay->current->changed_ns + 1);
-    database_run(db, "UPDATE overlay SET checkpoint = ?, fingerprint = ?, naming = ?, changed_ns = ?", "sssi",
-                 overlay->catalog->path, digest, overlay->catalog->place.naming, *now);
+    database_run(db, "UPDATE overlay SET changed_ns = ?", "i", *now);
+    if (database_number(db, COUNT_CONTENTS) == 0 && record_identity(overlay, err) < 0)
+        return -1;
     if (!overlay->swept)
         sweep(overlay);
     return database_check(db, err);

@@ -25,6 +25,7 @@ struct overlay {
     ino_t inode;
     int64_t data_version;
     struct snapshot *current;
+    bool stale; /* the database has moved on to something that could not be loaded */
     bool swept;
     strings dropped; /* data files that go once the transaction has committed */
 };

@@ -282,6 +282,7 @@ void snapshot_drop(struct snapshot *snapshot)
     map_free(&snapshot->by_path);
     map_free(&snapshot->by_fqn);
     json_decref(snapshot->groups);
+    json_decref(snapshot->any_group);
     arena_free(&snapshot->arena);
     free(snapshot);
 }

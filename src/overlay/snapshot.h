@@ -36,6 +36,7 @@ struct snapshot {
         const struct parameter *plain, *fused;
     } * exemplars;
     bool has_masters;
+    json_t *any_group; /* what a parameter in no group may assume: the options, if all groups are alike; or NULL */
 
     VEC(struct tensor *) tensors;
     VEC(struct file *) files;

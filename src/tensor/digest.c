@@ -39,7 +39,8 @@ int digest_region(const struct region *region, char digest[DIGEST_SIZE], _Atomic
 }
 
 struct sampling {
-    const struct fileset *files;
+    const char *root;
+    const strings *names;
     XXH128_hash_t *hashes;
 };
 
@@ -47,27 +48,28 @@ static int sample_file(void *context, size_t index, size_t worker, struct error 
 {
     (void)worker;
     struct sampling *sampling = context;
-    struct file *file = sampling->files->files.at[index];
-    struct window window = window_whole(file);
-    if (file->stamp.size < 0 || text_has_suffix(file->name, ".json"))
+    if (!path_is_confined(sampling->names->at[index]))
         return 0;
+    struct file *file = file_new(sampling->root, sampling->names->at[index]);
+    struct window window = window_whole(file);
     struct buffer bytes = {0};
     uint64_t tail = window.length <= BLOCK_BYTES ? window.length : TAIL_BYTES, body = window.length - tail;
     buffer_printf(&bytes, "%s %" PRIu64, file->name, window.length);
-    int rc = file->fault ? 0 : window_read(window, body, buffer_extend(&bytes, tail), tail, err);
-    for (uint64_t i = 0; rc == 0 && !file->fault && body && i < SAMPLES; i++)
+    int rc = !tail ? 0 : window_read(window, body, buffer_extend(&bytes, tail), tail, err);
+    for (uint64_t i = 0; rc == 0 && body && i < SAMPLES; i++)
         rc = window_read(window, body / SAMPLES * i, buffer_extend(&bytes, SAMPLE_BYTES), SAMPLE_BYTES, err);
     sampling->hashes[index] = XXH3_128bits(bytes.data, bytes.length);
     buffer_free(&bytes);
+    file_free(file);
     return rc;
 }
 
-int digest_fingerprint(const struct fileset *files, char digest[DIGEST_SIZE], struct error *err)
+int digest_fingerprint(const char *root, const strings *names, char digest[DIGEST_SIZE], struct error *err)
 {
-    struct sampling sampling = {files, xcalloc(files->files.count, sizeof *sampling.hashes)};
+    struct sampling sampling = {root, names, xcalloc(names->count, sizeof *sampling.hashes)};
     XXH128_hash_t sum = {0, 0};
-    int rc = storage_for(files->files.count, sample_file, &sampling, err);
-    for (size_t i = 0; i < files->files.count; i++) { /* a sum, so that the order of reading does not count */
+    int rc = storage_for(names->count, sample_file, &sampling, err);
+    for (size_t i = 0; i < names->count; i++) { /* a sum, so that the order of reading does not count */
         sum.low64 += sampling.hashes[i].low64;
         sum.high64 += sampling.hashes[i].high64;
     }

@@ -239,7 +239,11 @@ static int share_out(struct copier *copier, uint64_t *digest, struct error *err)
     struct buffer plan = {0};
     char fingerprint[DIGEST_SIZE] = "";
     const struct scene *scene = copier->jobs.count ? copier->jobs.at[0].node.scene : NULL;
-    int rc = scene ? catalog_fingerprint(scene->checkpoint->catalog, fingerprint, err) : 0;
+    strings names = {0};
+    if (scene)
+        catalog_vital_files(scene->checkpoint->catalog, &names);
+    int rc = scene ? catalog_fingerprint(scene->checkpoint->catalog, &names, fingerprint, err) : 0;
+    vec_free(&names);
     buffer_printf(&plan, "%s %s %" PRId64 " %d", fingerprint, scene ? scene->name : "",
                   scene ? scene->moment->changed_ns : 0, options->link);
     vec_each (job, &copier->jobs) {
