@@ -25,11 +25,21 @@ static atomic_int slowness;
 static bool overlap_forbidden;
 enum { SLOW_NS = 1000000, SLOW_STEP = 32, SLOW_THRESHOLD = 64, SLOW_CEILING = 512 };
 
+/* A call also takes long when its thread is made to wait for a processor, which more reads would not help. */
+static bool was_preempted(void)
+{
+    static _Thread_local long seen;
+    struct rusage usage;
+    long before = seen;
+    seen = getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nivcsw : seen;
+    return seen != before;
+}
+
 static void note_duration(int64_t started, size_t bytes)
 {
     int level = atomic_load_explicit(&slowness, memory_order_relaxed);
     bool waited = monotonic_ns() - started > SLOW_NS + (int64_t)bytes; /* a nanosecond a byte is mere copying */
-    if (waited ? level < SLOW_CEILING : level > 0)
+    if (waited ? level < SLOW_CEILING && !was_preempted() : level > 0)
         atomic_store_explicit(&slowness, level + (waited ? SLOW_STEP : -1), memory_order_relaxed);
 }
 

@@ -235,8 +235,9 @@ static int apply(struct invocation *call, const struct option *option, const cha
 static int parse_mount_options(struct invocation *call, const char *value, struct error *err)
 {
     /* mount(8) and fstab add these; the mount is nosuid and nodev whatever they say. */
-    static const char *const dropped[] = {"",      "dev",    "suid",   "defaults", "auto", "noauto",    "user",
-                                          "users", "nouser", "nofail", "_netdev",  "x-*",  "comment=*", NULL};
+    static const char *const dropped[] = {"",          "dev",       "suid",         "defaults",  "auto",      "noauto",
+                                          "user",      "users",     "nouser",       "nofail",    "_netdev",   "x-*",
+                                          "comment=*", "*relatime", "*strictatime", "*diratime", "*lazytime", NULL};
     for (char *rest = arena_strdup(&call->arena, value), *word; (word = strsep(&rest, ","));) {
         char *name = arena_format(&call->arena, "--%.*s", (int)strcspn(word, "="), word);
         for (char *at = name; (at = strchr(at, '_'));)

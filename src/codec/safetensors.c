@@ -77,10 +77,8 @@ int safetensors_array(const struct safetensors *image, const char *name, struct 
         return fail(err, PAST_LIMIT, "%s: %s is past the limit of %d axes", file, name, MAX_AXES);
     shape.ndim = json_to_counts(json_object_get(entry, "shape"), shape.dim, MAX_AXES);
     enum dtype dtype = dtype_from_safetensors(type);
-    if (text_is(type, "F4") && shape.ndim > 0) { /* the header counts values; torch counts the bytes that hold two */
-        dtype = DT_FLOAT4_PAIR;
+    if (dtype == DT_FLOAT4_PAIR && shape.ndim > 0) /* the header counts values; torch counts the bytes that hold two */
         shape.dim[shape.ndim - 1] /= 2;
-    }
     if (!dtype)
         return fail(err, EINVAL, "%s: %s has the unknown dtype %s", file, name, type ? type : "(none)");
     window_part(image->data, (uint64_t)range[0], (uint64_t)(range[1] - range[0]), &window);
@@ -89,15 +87,23 @@ int safetensors_array(const struct safetensors *image, const char *name, struct 
     return 0;
 }
 
+bool safetensors_holds(enum dtype dtype, int ndim)
+{
+    return DTYPES[dtype].safetensors && (dtype != DT_FLOAT4_PAIR || ndim > 0);
+}
+
 void safetensors_write_tensor(struct safetensors_writer *writer, const char *name, enum dtype dtype,
                               const struct shape *shape)
 {
     uint64_t start = writer->position;
+    struct shape listed = *shape;
+    if (dtype == DT_FLOAT4_PAIR)
+        listed.dim[listed.ndim - 1] *= 2;
     writer->position += (uint64_t)shape_count(shape) * dtype_size(dtype);
     buffer_char(&writer->entries, ',');
     json_write_string(&writer->entries, name);
     buffer_printf(&writer->entries, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
-                  DTYPES[dtype].safetensors, shape_text(shape).text, start, writer->position);
+                  DTYPES[dtype].safetensors, shape_text(&listed).text, start, writer->position);
 }
 
 void safetensors_write_header(struct safetensors_writer *writer, const json_t *metadata, struct buffer *out)

@@ -22,6 +22,7 @@ struct safetensors_writer {
     uint64_t position;
 };
 
+bool safetensors_holds(enum dtype dtype, int ndim);
 void safetensors_write_tensor(struct safetensors_writer *writer, const char *name, enum dtype dtype,
                               const struct shape *shape);
 /* Appends the header, and frees the writer. `metadata` may be NULL. */

@@ -27,9 +27,11 @@ static enum dtype numpy_dtype(enum dtype dtype)
     return DTYPES[dtype].numpy ? dtype : DTYPES[dtype].widened;
 }
 
-bool form_holds(enum form form, enum dtype dtype)
+bool form_holds(enum form form, const struct region *region)
 {
-    return form == FORM_NPY ? numpy_dtype(dtype) != DT_NONE : form != FORM_SAFETENSORS || DTYPES[dtype].safetensors;
+    if (form == FORM_SAFETENSORS)
+        return safetensors_holds(region->dtype, region_shape(region).ndim);
+    return form != FORM_NPY || numpy_dtype(region->dtype) != DT_NONE;
 }
 
 struct vfile *form_make(enum form form, const struct region *region, const char *key, const char *path)

@@ -9,7 +9,7 @@ enum form { FORM_NPY, FORM_BIN, FORM_SAFETENSORS, FORM_PT, FORM_COUNT };
 const char *form_suffix(enum form form);
 /* The form that a name ends in; FORM_COUNT if none. */
 enum form form_of_name(const char *name);
-bool form_holds(enum form form, enum dtype dtype);
+bool form_holds(enum form form, const struct region *region);
 
 /* `key` names the tensor inside a safetensors file; `path` is for errors, and is borrowed. */
 struct vfile *form_make(enum form form, const struct region *region, const char *key, const char *path) NEVER_NULL;

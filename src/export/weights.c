@@ -67,7 +67,7 @@ static struct image *gather_image(struct export *export, enum role role)
     map_put(&keys, "__metadata__", image);
     vec_each (each, &all) {
         const char *key = key_of(&export->arena, *each);
-        if (!DTYPES[(*each)->whole.dtype].safetensors)
+        if (!safetensors_holds((*each)->whole.dtype, (*each)->whole.tensor->shape.ndim))
             export_note(export, "leaves out %s: safetensors has no %s", (*each)->path,
                         dtype_name((*each)->whole.dtype));
         else if (map_get(&keys, key))

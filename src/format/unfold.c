@@ -28,7 +28,8 @@ static bool opens(struct unfolder *unfolder, struct value value, int depth)
     if (*mark & MARK_SEARCHED)
         return *mark & MARK_OPENS;
     *mark |= MARK_SEARCHED;
-    bool found = placed_is_tensor(value) || value_is_sequence(value_get(value, "param_groups"));
+    bool found = placed_is_tensor(value) || value_is_a(value, "_rebuild_meta_tensor_no_storage") ||
+                 value_is_sequence(value_get(value, "param_groups"));
     if (kind == VALUE_OBJECT && !found)
         found = opens(unfolder, value_state(value), depth + 1) || opens(unfolder, value_arguments(value), depth + 1);
     for (size_t i = 0; !found && i < value_length(value); i++)
@@ -118,7 +119,7 @@ static int unfold_object(struct unfolder *unfolder, struct value object, struct 
 }
 
 /* One that does not fit its storage costs only itself. */
-static int unfold_tensor(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err)
+static int unfold_tensor(struct unfolder *unfolder, struct value value, struct item *item, struct error *err)
 {
     struct saved *saved = unfolder->saved;
     if (placed_claim(saved, item, unfolder->rank, unfolder->save, value, err) < 0) {
@@ -131,11 +132,32 @@ static int unfold_tensor(struct unfolder *unfolder, struct value value, struct i
         item->lost = true;
         buffer_free(&key);
     }
-    if (!value_is_a(value, "_rebuild_qtensor") || !item->parent)
-        return 0;
-    /* Its integers are the tensor; what turns them into numbers goes beside it. */
-    const char *name = arena_format(&saved->arena, "%s.quantizer", item->name);
-    return unfold_child(unfolder, value_at(value_arguments(value), 4), item->parent, name, depth, err);
+    return 0;
+}
+
+static bool is_quantized(struct value value)
+{
+    return value_is_a(torchsave_unwrap(value, NULL), "_rebuild_qtensor") && placed_is_tensor(value);
+}
+
+/* Sparse, quantized, on the meta device, of a dtype that is not known, or of a subclass that keeps its data its own
+ * way. */
+static bool is_unusual_tensor(struct value value)
+{
+    const char *class = value_class(value);
+    return (text_after(class, "torch._utils._rebuild") || text_after(class, "torch._tensor._rebuild")) &&
+           (is_quantized(value) || !placed_is_tensor(value));
+}
+
+static void note_unusual_tensor(struct unfolder *unfolder, struct value value, const struct item *item)
+{
+    struct buffer key = {0};
+    item_dotted(item, NULL, &key);
+    problems_add(
+        unfolder->saved->problems, PROBLEM_NOTE,
+        "%s: is not a dense tensor of a known dtype (%s), so what was saved of it is under extra/", buffer_text(&key),
+        text_last(value_class(torchsave_unwrap(value, NULL)) ? value_class(torchsave_unwrap(value, NULL)) : "", '.'));
+    buffer_free(&key);
 }
 
 /* An optimizer's table of states opens even without a tensor, since its entries may be plain numbers. */
@@ -151,8 +173,15 @@ static int unfold_at(struct unfolder *unfolder, struct value value, struct item 
     if (pickle_walk_step(&unfolder->walk, 4, depth, err) < 0 ||
         saved_check_size(saved, 1, unfolder->walk.name, err) < 0)
         return -1;
+    if (is_unusual_tensor(value))
+        note_unusual_tensor(unfolder, value, item);
+    if (is_quantized(value)) /* its integers alone would pass for its values */
+        return unfold_tensor(unfolder, value, saved_child(saved, item, "int_repr"), err) < 0
+                   ? -1
+                   : unfold_child(unfolder, value_at(value_arguments(torchsave_unwrap(value, NULL)), 4), item,
+                                  "quantizer", depth, err);
     if (placed_is_tensor(value))
-        return unfold_tensor(unfolder, value, item, depth, err);
+        return unfold_tensor(unfolder, value, item, err);
     uint8_t *mark = &unfolder->walk.marks[value_slot(value)];
     bool is_object = value_kind(value) == VALUE_OBJECT;
     bool again =

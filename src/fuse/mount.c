@@ -10,13 +10,14 @@
 #include "base/disk.h"
 #include "fuse/server.h"
 
-static struct error complaint; /* libfuse's last, while mounting */
+static char complaint[512]; /* what libfuse has said while mounting, which it says in pieces */
 
 static void keep_complaint(enum fuse_log_level level, const char *format, va_list args)
 {
     (void)level;
-    vsnprintf(complaint.text, sizeof complaint.text, format, args); /* NOLINT(clang-diagnostic-format-nonliteral) */
-    complaint.text[strcspn(complaint.text, "\n")] = '\0';
+    size_t used = strlen(complaint);
+    vsnprintf(complaint + used, sizeof complaint - used, format, args);
+    complaint[strcspn(complaint, "\n")] = '\0';
 }
 
 /* Direct I/O doubles the rate and spares a second copy in the page cache, but np.load(mmap_mode="r") needs shared
@@ -102,7 +103,7 @@ static int explain_failure(const char *point, struct error *err)
     return fail(err, EPERM,
                 "%s: cannot be mounted on%s%s. It must be a folder that you can write to, and fusermount3 (package "
                 "fuse3) must be installed. %s",
-                point, *complaint.text ? ": " : "", complaint.text, without);
+                point, *complaint ? ": " : "", complaint, without);
 }
 
 static int run_session(struct server *server, struct error *err)
@@ -145,7 +146,7 @@ int mount_serve(struct tree *tree, const struct mount_options *options, struct e
     server.session = fuse_session_new(&arguments, &operations, sizeof operations, &server);
     fuse_opt_free_args(&arguments);
     if (!server.session)
-        return fail(err, EINVAL, "-o: %s", complaint.text);
+        return fail(err, EINVAL, "-o: %s; see `ckptfs mount --help` and mount.fuse3(8)", complaint);
     bool mounted =
         fuse_set_signal_handlers(server.session) == 0 && fuse_session_mount(server.session, options->point) == 0;
     fuse_set_log_func(NULL);

@@ -91,7 +91,7 @@ void cast(void *out, enum dtype to, const void *in, enum dtype from, size_t coun
         char floats[STEP * sizeof(float)];
         for (size_t done = 0; done < count; done += STEP) {
             size_t now = min_u64(STEP, count - done);
-            to_floats(floats, (const char *)in + done * dtype_size(from), from, now, dtype_size(to) == 2);
+            to_floats(floats, (const char *)in + done * dtype_size(from), from, now, true);
             from_floats((char *)out + done * dtype_size(to), to, floats, now);
         }
     }

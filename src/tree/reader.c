@@ -27,10 +27,10 @@ struct reader *reader_hold(struct reader *reader)
 
 static void free_block(struct ahead_block *block)
 {
-    if (block->state == BLOCK_FREE || block->state == BLOCK_LOADING)
+    if (block->state != BLOCK_READY && block->state != BLOCK_FAILED)
         return;
     free(block->bytes);
-    block->state = BLOCK_FREE;
+    block->state = BLOCK_SPENT;
     block->reader->held--;
     blocks_in_use--;
 }
@@ -67,19 +67,22 @@ static void load_block(void *argument)
     pthread_mutex_unlock(&reader->lock);
 }
 
-/* The block just behind stays, since the kernel's requests can overtake each other. */
+/* Loaders look at the end of an item before its start, so a block that has not been read stays until it is far behind,
+ * and one that has been read is not fetched again. */
 static void start_blocks(struct reader *reader, uint64_t first)
 {
-    for (uint64_t number = first; number < first + AHEAD_BLOCKS - 1 && number * BLOCK_BYTES < reader->file->size;
+    for (uint64_t number = first; number < first + AHEAD_BLOCKS && number * BLOCK_BYTES < reader->file->size;
          number++) {
         struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
-        if (block->number < number || block->number >= first + 2 * (uint64_t)AHEAD_BLOCKS)
+        if (block->number + AHEAD_BLOCKS < first || block->number >= first + 2 * (uint64_t)AHEAD_BLOCKS)
             free_block(block);
-        if (block->state != BLOCK_FREE || blocks_in_use >= MOST_BLOCKS)
+        bool available = block->state == BLOCK_FREE || (block->state == BLOCK_SPENT && block->number != number);
+        if (!available || blocks_in_use >= MOST_BLOCKS)
             continue;
         blocks_in_use++;
         reader->held++;
-        *block = (struct ahead_block){reader, number, xmalloc(BLOCK_BYTES), BLOCK_LOADING};
+        size_t length = min_u64(BLOCK_BYTES, reader->file->size - number * BLOCK_BYTES);
+        *block = (struct ahead_block){reader, number, xmalloc(length), length, BLOCK_LOADING};
         if (threads_submit(load_block, block) < 0)
             block->state = BLOCK_FAILED;
     }
@@ -91,21 +94,23 @@ static size_t take_from_blocks(struct reader *reader, uint64_t offset, size_t le
     size_t done = 0;
     pthread_mutex_lock(&reader->lock);
     if (read_ahead)
-        start_blocks(reader, offset / BLOCK_BYTES);
+        start_blocks(reader, (offset + BLOCK_BYTES - 1) / BLOCK_BYTES);
     while (done < length) {
         uint64_t at = offset + done, number = at / BLOCK_BYTES;
         struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
         while (block->number == number && block->state == BLOCK_LOADING)
             pthread_cond_wait(&reader->arrived, &reader->lock);
+        if (block->number == number && block->state == BLOCK_FAILED)
+            free_block(block);
         if (block->number != number || block->state != BLOCK_READY)
             break;
         size_t taken = min_u64(length - done, BLOCK_BYTES - at % BLOCK_BYTES);
         memcpy(out + done, block->bytes + at % BLOCK_BYTES, taken);
         done += taken;
-    }
-    for (struct ahead_block *block = reader->blocks; block < reader->blocks + AHEAD_BLOCKS; block++)
-        if (block->number + 2 <= offset / BLOCK_BYTES)
+        block->unread -= min_u64(taken, block->unread);
+        if (block->unread == 0)
             free_block(block);
+    }
     pthread_mutex_unlock(&reader->lock);
     return done;
 }

@@ -19,7 +19,8 @@ struct reader {
         struct reader *reader;
         uint64_t number;
         char *bytes;
-        enum { BLOCK_FREE, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED } state;
+        size_t unread;
+        enum { BLOCK_FREE, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED, BLOCK_SPENT } state;
     } blocks[AHEAD_BLOCKS];
 };
 

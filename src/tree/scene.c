@@ -206,7 +206,7 @@ struct slot *scene_child(struct scene *scene, struct slot *folder, const char *n
     char *stem = *form < FORM_COUNT ? xstrndup(name, strlen(name) - strlen(form_suffix(*form))) : NULL;
     pthread_mutex_lock(&scene->lock);
     struct slot *slot = stem ? map_get_in(&scene->slots, scope_of(folder, true), stem) : NULL;
-    if (!slot || !form_holds(*form, slot->region.dtype))
+    if (!slot || !form_holds(*form, &slot->region))
         slot = map_get_in(&scene->slots, folder, name);
     pthread_mutex_unlock(&scene->lock);
     free(stem);
@@ -219,7 +219,7 @@ void scene_list(struct scene *scene, struct slot *folder, struct arena *arena, s
     scene_plan(scene, folder);
     for (const struct slot *slot = folder->first; slot; slot = slot->next) {
         const char *suffix =
-            slot->kind != SLOT_TENSOR ? "" : form_suffix(form_holds(form, slot->region.dtype) ? form : FORM_BIN);
+            slot->kind != SLOT_TENSOR ? "" : form_suffix(form_holds(form, &slot->region) ? form : FORM_BIN);
         bool is_folder = slot->kind == SLOT_FOLDER || (slot->kind == SLOT_EXPORT && slot->export_kind->is_folder);
         if (!slot->unlisted)
             vec_push(is_folder ? folders : names, arena_format(arena, "%s%s", slot->name, suffix));
