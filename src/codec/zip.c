@@ -119,7 +119,7 @@ static int index_entries(struct zip *zip, struct error *err)
 int zip_open(struct zip *zip, struct window window, struct error *err)
 {
     *zip = (struct zip){.window = window};
-    struct window directory;
+    struct window directory = {0};
     if (find_directory(window, &directory, err) < 0)
         return -1;
     if (directory.length > MAX_ZIP_DIRECTORY)

@@ -95,7 +95,8 @@ static void write_description(struct buffer *out, const struct out_key *key, con
     write_size(out, key->shape.dim, key->shape.ndim);
     pickle_string(out, "chunks");
     pickle_op(out, OP_EMPTY_LIST);
-    for (const struct chunk *chunk = chunks; chunk < chunks + key->chunk_count; chunk++) {
+    for (size_t i = 0; i < key->chunk_count; i++) {
+        const struct chunk *chunk = &chunks[i];
         open_object(out, CHUNK);
         pickle_recall(out, OFFSETS);
         write_size(out, chunk->start, key->shape.ndim);
@@ -164,7 +165,7 @@ void dcp_build_metadata(const struct export *export, const struct export_file *f
         pickle_string(out, tables[table]);
         pickle_op(out, OP_EMPTY_DICT);
         vec_each (key, &plan->keys) {
-            const struct chunk *chunks = plan->chunks.at + key->first_chunk;
+            const struct chunk *chunks = key->chunk_count ? &plan->chunks.at[key->first_chunk] : NULL;
             if (folder && !text_is(key->folder, folder))
                 continue;
             for (size_t i = 0; table == 2 && i < key->chunk_count; i++)

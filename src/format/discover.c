@@ -51,7 +51,8 @@ static void add_part_folders(struct fileset *files, units *found)
         size_t first = found->count;
         if (is_part_folder(*name) && !name_is_temporary(*name) && (of_optimizer || !has_model))
             units_find(files, *name, found);
-        for (struct unit *unit = found->at + first; first < found->count && unit < found->at + found->count; unit++) {
+        for (size_t i = first; i < found->count; i++) {
+            struct unit *unit = &found->at[i];
             unit->role = of_optimizer && unit->role == PART_MAIN ? PART_OPTIMIZER : unit->role;
             unit->priority = (int)min_i64(unit->priority, priority_of_name(*name));
         }

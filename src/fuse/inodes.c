@@ -108,6 +108,10 @@ void inode_settle_locked(struct server *server, struct inode *inode)
 
 void inodes_free(struct server *server)
 {
+    while (server->newest_handle) {
+        stage_drop(server->newest_handle->stage);
+        handle_free(server, server->newest_handle);
+    }
     while (server->newest)
         free_inode(server, server->newest);
     map_free(&server->by_path);
@@ -123,6 +127,10 @@ struct handle *handle_new(struct server *server, struct inode *inode, const char
     pthread_mutex_init(&handle->lock, NULL);
     pthread_mutex_lock(&server->lock);
     inode_count_open_locked(server, inode, 1);
+    handle->older = server->newest_handle;
+    if (handle->older)
+        handle->older->newer = handle;
+    server->newest_handle = handle;
     pthread_mutex_unlock(&server->lock);
     return handle;
 }
@@ -131,10 +139,15 @@ void handle_free(struct server *server, struct handle *handle)
 {
     reader_drop(handle->reader);
     pthread_mutex_lock(&server->lock);
+    *(handle->newer ? &handle->newer->older : &server->newest_handle) = handle->older;
+    if (handle->older)
+        handle->older->newer = handle->newer;
     inode_count_open_locked(server, handle->inode, -1);
     inode_settle_locked(server, handle->inode);
     pthread_mutex_unlock(&server->lock);
     pthread_mutex_destroy(&handle->lock);
+    vec_free(&handle->list);
+    arena_free(&handle->arena);
     free(handle->path);
     free(handle);
 }

@@ -130,7 +130,7 @@ static int run_session(struct server *server, struct error *err)
 
 int mount_serve(struct tree *tree, const struct mount_options *options, struct error *err)
 {
-    static struct server server; /* open files can outlive the session, and still point here */
+    struct server server;
     struct fuse_lowlevel_ops operations = {.init = on_init};
     struct fuse_args arguments = FUSE_ARGS_INIT(0, NULL);
     server = (struct server){tree, options, .uid = getuid(), .gid = getgid(), .root = {""}};

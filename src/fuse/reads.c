@@ -185,21 +185,7 @@ static void on_read(fuse_req_t request, fuse_ino_t number, size_t size, off_t of
     free(bytes);
 }
 
-struct listing_handle {
-    children list;
-    struct arena arena;
-    char *path;
-};
-
-static void free_listing(struct listing_handle *listing)
-{
-    vec_free(&listing->list);
-    arena_free(&listing->arena);
-    free(listing->path);
-    free(listing);
-}
-
-static void add_phantoms(struct server *server, struct listing_handle *listing)
+static void add_phantoms(struct server *server, struct handle *listing)
 {
     pthread_mutex_lock(&server->lock);
     vec_each (inode, &server->phantoms) {
@@ -219,8 +205,9 @@ static void on_opendir(fuse_req_t request, fuse_ino_t number, struct fuse_file_i
     struct node node;
     if (!resolve(request, number, &node))
         return;
-    struct listing_handle *listing = xcalloc(1, sizeof *listing);
-    listing->path = inode_path(server, number, NULL);
+    char *path = inode_path(server, number, NULL);
+    struct handle *listing = handle_new(server, inode_of(server, number), path);
+    free(path);
     node_list(&node, &listing->arena, &listing->list);
     node_release(&node);
     add_phantoms(server, listing);
@@ -228,13 +215,13 @@ static void on_opendir(fuse_req_t request, fuse_ino_t number, struct fuse_file_i
     vec_push(&listing->list, (struct child){"..", NODE_FOLDER});
     info->fh = (uintptr_t)listing;
     if (fuse_reply_open(request, info) != 0)
-        free_listing(listing);
+        handle_free(server, listing);
 }
 
 static void on_readdir(fuse_req_t request, fuse_ino_t number, size_t size, off_t offset, struct fuse_file_info *info)
 {
     (void)number;
-    const struct listing_handle *listing = (struct listing_handle *)handle_of(info);
+    const struct handle *listing = handle_of(info);
     char *bytes = xmalloc(size);
     size_t used = 0;
     for (size_t i = (size_t)offset; i < listing->list.count; i++) {
@@ -250,13 +237,6 @@ static void on_readdir(fuse_req_t request, fuse_ino_t number, size_t size, off_t
     }
     fuse_reply_buf(request, bytes, used);
     free(bytes);
-}
-
-static void on_releasedir(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
-{
-    (void)number;
-    free_listing((struct listing_handle *)handle_of(info));
-    fuse_reply_err(request, 0);
 }
 
 static void reply_sized(fuse_req_t request, const char *bytes, size_t length, size_t room)
@@ -353,7 +333,7 @@ void add_read_operations(struct fuse_lowlevel_ops *operations)
     operations->release = on_release;
     operations->opendir = on_opendir;
     operations->readdir = on_readdir;
-    operations->releasedir = on_releasedir;
+    operations->releasedir = on_release;
     operations->getxattr = on_getxattr;
     operations->listxattr = on_listxattr;
     operations->statfs = on_statfs;

@@ -29,6 +29,7 @@ struct inode {
 
 struct handle {
     struct inode *inode;
+    struct handle *newer, *older;
     pthread_mutex_t lock;
     struct reader *reader; /* NULL for a writer */
     int64_t moment;        /* of the overlay, when the reader was last found current */
@@ -36,6 +37,8 @@ struct handle {
     struct stage *stage;
     int flags; /* of a writer's open */
     char *path;
+    children list; /* of a folder */
+    struct arena arena;
 };
 
 struct server {
@@ -49,6 +52,7 @@ struct server {
 
     pthread_mutex_t lock;
     struct inode root, *newest;
+    struct handle *newest_handle;
     struct map by_path;
     VEC(struct inode *) phantoms, open_files;
     /* The last few files that `mv` has unlinked and is about to make anew. */
@@ -85,6 +89,7 @@ void inode_set_phantom_locked(struct server *server, struct inode *inode, int ph
 void inode_count_open_locked(struct server *server, struct inode *inode, int change);
 /* Frees it if nothing refers to it. */
 void inode_settle_locked(struct server *server, struct inode *inode);
+/* Also the handles that the kernel never released. What they had not committed is dropped. */
 void inodes_free(struct server *server);
 
 /* attributes.c */

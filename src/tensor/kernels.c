@@ -100,6 +100,8 @@ static void add_floats(struct lanes *lanes, const float *values, size_t count)
         lanes->max = values[i] > lanes->max ? values[i] : lanes->max;
         lanes->zeros += value == 0;
     }
+    lanes->min += 0.0F; /* -0.0 becomes 0.0, so that it does not matter which came first */
+    lanes->max += 0.0F;
 }
 
 const struct kernels PORTABLE_KERNELS = {bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half,

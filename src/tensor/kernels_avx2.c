@@ -85,6 +85,8 @@ AVX2 static void add_floats(struct lanes *lanes, const float *values, size_t cou
         lanes->max = max[lane] > lanes->max ? max[lane] : lanes->max;
         lanes->zeros += counts[lane];
     }
+    lanes->min += 0.0F;
+    lanes->max += 0.0F;
 }
 
 static bool processor_has_them(void)

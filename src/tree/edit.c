@@ -191,7 +191,7 @@ static int make_parameter(const struct node *parent, const char *name, struct er
     char *path = xformat("model/%s", name);
     const struct entry *weight = snapshot_find(snapshot, path);
     free(path);
-    if (slot->parent != parent->scene->root || !text_is(slot->name, "optim"))
+    if (!slot || slot->parent != parent->scene->root || !text_is(slot->name, "optim"))
         return fail(err, EACCES, "folders can be made only under optim/ and views/");
     if (!weight)
         return fail(err, EINVAL, "the model has no parameter of this name");

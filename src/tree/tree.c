@@ -18,7 +18,7 @@ void node_release(struct node *node)
 {
     scene_drop(node->scene);
     free(node->failure);
-    *node = (struct node){0};
+    memset(node, 0, sizeof *node);
 }
 
 static struct node node_at(const struct node *from, struct scene *held, struct slot *slot, enum form form)
@@ -122,7 +122,7 @@ int tree_resolve(struct tree *tree, const char *path, unsigned flags, struct nod
     for (const char *name; rc == 0 && (name = strsep(&rest, "/"));) {
         if (!*name || text_is(name, "."))
             continue;
-        struct node child;
+        struct node child = {0};
         rc = node_child(node, name, flags | (rest ? RESOLVE_FOLLOW : 0), &child, err);
         node_release(node);
         if (rc == 0)

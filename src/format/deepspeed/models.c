@@ -86,7 +86,8 @@ static void find_flat_group(struct ds *ds, struct ds_buffer *buffer, const struc
 {
     uint64_t storage = 0;
     int64_t next = 0;
-    for (const struct weight_view *view = views; view < views + count; view++) {
+    for (size_t i = 0; i < count; i++) {
+        const struct weight_view *view = &views[i];
         int64_t size = (int64_t)dtype_size(view->array.dtype);
         if (view->array.storage.most != (uint64_t)(length * size))
             continue;
