@@ -1,1 +1,9 @@
+unit_support = static_library('unit-support', 'check.c', 'samples.c', 'sharded.c', dependencies: core)
 
+foreach name : [
+  'arrays', 'cast', 'gather', 'geometry', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
+  'text', 'threads', 'zip',
+]
+  program = executable('test-' + name, 'test_' + name + '.c', link_with: unit_support, dependencies: core)
+  test(name, program, suite: 'unit', timeout: 120)
+endforeach

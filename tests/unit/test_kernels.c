@@ -1,0 +1,168 @@
+/* The kernels that this processor uses against the portable ones, bit for bit. */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/memory.h"
+#include "check.h"
+#include "tensor/kernels.h"
+
+enum { CODES = 1 << 16, GUARD = 32 };
+
+struct pair {
+    const char *name;
+    cast_kernel *best, *portable;
+    size_t in_size, out_size;
+};
+
+/* The first two widen, and the last two narrow. */
+static struct pair pair_at(int index)
+{
+    const struct kernels *best = best_kernels(), *portable = &PORTABLE_KERNELS;
+    const struct pair pairs[] = {
+        {"bfloat16_to_float", best->bfloat16_to_float, portable->bfloat16_to_float, 2, 4},
+        {"half_to_float", best->half_to_float, portable->half_to_float, 2, 4},
+        {"float_to_bfloat16", best->float_to_bfloat16, portable->float_to_bfloat16, 4, 2},
+        {"float_to_half", best->float_to_half, portable->float_to_half, 4, 2},
+    };
+    return pairs[index];
+}
+
+/* The bytes around the output are compared too, so that a stray write shows without a sanitizer. */
+static void compare(struct pair pair, const void *in, size_t count, size_t shift)
+{
+    size_t length = shift + count * pair.out_size + GUARD;
+    uint8_t *got = memset(xmalloc(length), 0xa5, length), *wanted = memset(xmalloc(length), 0xa5, length);
+    pair.best(got + shift, in, count);
+    pair.portable(wanted + shift, in, count);
+    if (memcmp(got, wanted, length) != 0)
+        check_case("%s of %zu elements, %zu bytes in", pair.name, count, shift);
+    CHECK_BYTES(got, wanted, length);
+    free(got);
+    free(wanted);
+}
+
+static void avx2_is_used_where_there_is_any(void)
+{
+    CHECK(best_kernels() == (avx2_kernels() ? avx2_kernels() : &PORTABLE_KERNELS));
+    if (!avx2_kernels())
+        puts("this processor has the portable kernels alone, so there is nothing to compare them with");
+}
+
+static void every_16_bit_input_widens_alike(void)
+{
+    static uint16_t codes[CODES];
+    for (size_t i = 0; i < CODES; i++)
+        codes[i] = (uint16_t)i;
+    compare(pair_at(0), codes, CODES, 0);
+    compare(pair_at(1), codes, CODES, 0);
+}
+
+/* Every high half, so every exponent, infinity and kind of NaN; with low halves at and beside each possible tie. */
+static void edge_floats_narrow_alike(void)
+{
+    static uint32_t floats[CODES];
+    for (uint32_t tie = 0; tie <= 0x10000; tie += 0x1000) {
+        for (uint32_t beside = 0; beside < 3; beside++) {
+            for (uint32_t i = 0; i < CODES; i++)
+                floats[i] = (i << 16) + tie + beside - 1;
+            compare(pair_at(2), floats, CODES, 0);
+            compare(pair_at(3), floats, CODES, 0);
+        }
+    }
+}
+
+static void random_floats_narrow_alike(void)
+{
+    static uint32_t floats[CODES];
+    for (int turn = 0; turn < 16; turn++) {
+        random_fill(floats, sizeof floats);
+        compare(pair_at(2), floats, CODES, 0);
+        compare(pair_at(3), floats, CODES, 0);
+    }
+}
+
+static void every_length_and_alignment_casts_alike(void)
+{
+    for (int index = 0; index < 4; index++) {
+        struct pair pair = pair_at(index);
+        for (size_t count = 0; count <= 49; count++) {
+            for (size_t in_shift = 0; in_shift < 32; in_shift++) {
+                size_t length = in_shift + count * pair.in_size;
+                uint8_t *in = xmalloc(length);
+                random_fill(in, length);
+                for (size_t out_shift = 0; out_shift < 32; out_shift++)
+                    compare(pair, in + in_shift, count, out_shift);
+                free(in);
+            }
+        }
+    }
+}
+
+static float random_finite(bool any_size)
+{
+    uint32_t bits = (uint32_t)random_bits();
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    if (one_in(8) || !isfinite(number))
+        return bits & 1 ? 0.0F : -0.0F;
+    return any_size ? number : (float)(int32_t)bits * 0x1p-31F;
+}
+
+static void sums_agree(void)
+{
+    float values[LANES + 64 * LANES];
+    for (int number = 0; number < 2000; number++) {
+        check_case("%d", number);
+        struct lanes got = {.min = INFINITY, .max = -INFINITY}, wanted = got;
+        for (int call = 0; call < 2; call++) { /* the second starts from what the first left */
+            size_t count = LANES * random_below(65), shift = random_below(LANES);
+            for (size_t i = 0; i < count; i++)
+                values[shift + i] = random_finite(number % 2);
+            best_kernels()->add_floats(&got, values + shift, count);
+            PORTABLE_KERNELS.add_floats(&wanted, values + shift, count);
+            CHECK_BYTES(&got, &wanted, offsetof(struct lanes, zeros) + sizeof got.zeros);
+        }
+    }
+}
+
+/* -0 equals 0, so which of them is kept as an extreme depends on the order of the comparisons. */
+static void extremes_agree_on_the_sign_of_zero(void)
+{
+    static const float choices[] = {0.0F, -0.0F, 1, 1};
+    for (int number = 0; number < 1000; number++) {
+        check_case("%d", number);
+        struct lanes got = {.min = INFINITY, .max = -INFINITY}, wanted = got;
+        float values[3 * LANES];
+        for (size_t i = 0; i < COUNT_OF(values); i++)
+            values[i] = RANDOM_OF(choices) * (number % 2 ? 1.0F : -1.0F);
+        best_kernels()->add_floats(&got, values, COUNT_OF(values));
+        PORTABLE_KERNELS.add_floats(&wanted, values, COUNT_OF(values));
+        CHECK_BYTES(&got.min, &wanted.min, sizeof got.min);
+        CHECK_BYTES(&got.max, &wanted.max, sizeof got.max);
+    }
+}
+
+static void a_value_that_is_not_finite_spoils_a_sum(void)
+{
+    static const float spoilers[] = {NAN, INFINITY, -INFINITY};
+    for (size_t turn = 0; turn < 200; turn++) {
+        float values[4 * LANES] = {0};
+        struct lanes lanes = {0};
+        size_t at = random_below(COUNT_OF(values));
+        values[at] = RANDOM_OF(spoilers);
+        (turn % 2 ? best_kernels() : &PORTABLE_KERNELS)->add_floats(&lanes, values, COUNT_OF(values));
+        CHECK(!isfinite(lanes.sum[at % LANES]) && !isfinite(lanes.squares[at % LANES]));
+    }
+}
+
+const struct test TESTS[] = {
+    TEST(avx2_is_used_where_there_is_any),
+    TEST(every_16_bit_input_widens_alike),
+    TEST(edge_floats_narrow_alike),
+    TEST(random_floats_narrow_alike),
+    TEST(every_length_and_alignment_casts_alike),
+    TEST(sums_agree),
+    TEST(a_value_that_is_not_finite_spoils_a_sum),
+    TEST(extremes_agree_on_the_sign_of_zero),
+    {NULL},
+};
