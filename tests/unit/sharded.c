@@ -110,7 +110,7 @@ static void add_window(struct sharded *s, const struct shard *shard)
 {
     enum dtype dtype = s->tensor.dtype;
     struct source source = {.kind = SOURCE_WINDOW, .skip = one_in(2) ? random_below(20) : 0};
-    int64_t span = shard->count, strides[MAX_AXES], coordinates[MAX_AXES];
+    int64_t span = shard->count, strides[MAX_AXES] = {0}, coordinates[MAX_AXES] = {0};
     if (!shard->flat && one_in(2)) {
         span = random_strides(&shard->box, strides);
         source.strides = arena_copy(&s->arena, strides, (size_t)shard->box.ndim * sizeof *strides);

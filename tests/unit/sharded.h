@@ -8,8 +8,8 @@
 enum element_state { ELEMENT_ABSENT, ELEMENT_READABLE, ELEMENT_BLOCKED /* by a lost piece that is final */ };
 
 struct recipe {
-    enum dtype dtype;
     struct shape shape;
+    enum dtype dtype;
     int depth;       /* of cuts within cuts */
     uint32_t copies; /* each with cuts of its own */
     bool replicas;   /* pieces are repeated under several ranks, for the survey to number */

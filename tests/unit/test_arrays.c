@@ -130,7 +130,7 @@ static void safetensors_come_back(void)
         struct sample samples[COUNT_OF(names)];
         struct safetensors_writer writer = {0};
         struct buffer bytes = {0};
-        size_t count = random_below(COUNT_OF(names) + 1);
+        size_t count = (size_t)number / 2 % (COUNT_OF(names) + 1);
         for (size_t i = 0; i < count; i++) {
             do
                 random_sample(&samples[i], random_dtype());

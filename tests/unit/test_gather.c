@@ -157,9 +157,9 @@ static void the_lowest_sound_replica_is_read(void)
 static void large_tensors_read_as_the_reference(void)
 {
     static const struct recipe recipes[] = {
-        {DT_COMPLEX128, {2, {300, 300}}}, {DT_COMPLEX128, {3, {20, 15, 260}}}, {DT_FLOAT64, {2, {270, 520}}},
-        {DT_FLOAT32, {2, {50, 2100}}},    {DT_FLOAT32, {2, {5000, 20}}},       {DT_BFLOAT16, {3, {5, 7, 4200}}},
-        {DT_FLOAT64, {1, {70000}}},       {DT_INT64, {5, {3, 4, 5, 6, 130}}},
+        {{2, {300, 300}}, DT_COMPLEX128}, {{3, {20, 15, 260}}, DT_COMPLEX128}, {{2, {270, 520}}, DT_FLOAT64},
+        {{2, {50, 2100}}, DT_FLOAT32},    {{2, {5000, 20}}, DT_FLOAT32},       {{3, {5, 7, 4200}}, DT_BFLOAT16},
+        {{1, {70000}}, DT_FLOAT64},       {{5, {3, 4, 5, 6, 130}}, DT_INT64},
     };
     for (int number = 0; number < 64; number++) {
         struct sharded s;
@@ -246,7 +246,7 @@ static void first_reads_may_race(void)
 {
     for (int number = 0; number < 60; number++) {
         struct sharded s;
-        make(&s, number, (struct recipe){DT_FLOAT32, {2, {24, 24}}, .depth = 5, .copies = 1});
+        make(&s, number, (struct recipe){{2, {24, 24}}, DT_FLOAT32, .depth = 5, .copies = 1});
         CHECK_OK(parallel_for(4, 4, read_whole, &s, &last_error));
         sharded_free(&s);
     }
