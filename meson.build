@@ -1,7 +1,7 @@
 project('ckptfs', 'c',
   version: '0.1.0',
   meson_version: '>= 0.61',
-  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'],
+  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized', 'b_lto=true'],
 )
 
 cc = meson.get_compiler('c')

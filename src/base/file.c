@@ -333,15 +333,63 @@ bool window_part(struct window whole, uint64_t offset, uint64_t length, struct w
     return range_fits(offset, length, whole.length);
 }
 
+static int read_range(struct file *file, uint64_t offset, void *bytes, size_t length, struct error *err)
+{
+    return file_pin(file, err) < 0
+               ? -1
+               : file_unpin(file, file_read_pinned(file, offset, &(struct iovec){bytes, length}, 1, err), err);
+}
+
+enum { GLANCE_BYTES = 1024 };
+
+struct glance {
+    uint64_t serial, start, length;
+    char bytes[GLANCE_BYTES];
+};
+
+static bool glance_has(const struct glance *glance, const struct file *file, uint64_t position, size_t length)
+{
+    return glance->serial == file->serial && position >= glance->start &&
+           range_fits(position - glance->start, length, glance->length);
+}
+
+/* Opening an item takes six tiny reads, at its two ends. Each thread keeps what lay around its last two. */
+static int read_small(struct window window, uint64_t position, void *bytes, size_t length, struct error *err)
+{
+    static _Thread_local struct glance glances[2];
+    static _Thread_local bool newest;
+    struct file *file = window.file;
+    if (!glance_has(&glances[newest], file, position, length))
+        newest = !newest;
+    struct glance *glance = &glances[newest];
+    if (!glance_has(glance, file, position, length)) {
+        glance->serial = 0;
+        glance->start = min_u64(position, window.offset + window.length - min_u64(window.length, GLANCE_BYTES));
+        glance->length = min_u64(GLANCE_BYTES, (uint64_t)file->stamp.size - glance->start);
+        if (read_range(file, glance->start, glance->bytes, glance->length, err) < 0)
+            return -1;
+        glance->serial = file->serial;
+    }
+    memcpy(bytes, glance->bytes + (position - glance->start), length);
+    return 0;
+}
+
 int window_read(struct window window, uint64_t offset, void *bytes, size_t length, struct error *err)
 {
-    if (file_pin(window.file, err) < 0)
+    struct file *file = window.file;
+    if (file_check(file, err) < 0)
         return -1;
-    struct iovec vector = {bytes, length};
-    int rc = range_fits(offset, length, window.length)
-                 ? file_read_pinned(window.file, window.offset + offset, &vector, 1, err)
-                 : fail(err, EIO, "%s: is cut short or damaged: a record runs past its end", window.file->name);
-    return file_unpin(window.file, rc, err);
+    if (!range_fits(offset, length, window.length))
+        return fail(err, EIO, "%s: is cut short or damaged: a record runs past its end", file->name);
+    if (length && length <= GLANCE_BYTES && !file->adopted &&
+        range_fits(window.offset, window.length, (uint64_t)file->stamp.size))
+        return read_small(window, window.offset + offset, bytes, length, err);
+    return read_range(file, window.offset + offset, bytes, length, err);
+}
+
+int window_read_afresh(struct window window, uint64_t offset, void *bytes, size_t length, struct error *err)
+{
+    return read_range(window.file, window.offset + offset, bytes, length, err);
 }
 
 int window_read_text(struct window window, struct buffer *text, struct error *err)

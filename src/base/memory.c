@@ -1,8 +1,10 @@
 #include "base/memory.h"
 
 #include <stdarg.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 void out_of_memory(void)
@@ -30,7 +32,12 @@ void *xcalloc(size_t count, size_t size)
 
 void *xrealloc(void *old, size_t count, size_t size)
 {
-    return present(reallocarray(old, count ? count : 1, size));
+    enum { PAGE = 4096, HUGE_ENOUGH = 16 << 20 };
+    char *memory = present(reallocarray(old, count ? count : 1, size));
+    size_t lead = (uintptr_t)memory % PAGE;
+    if (count * size >= HUGE_ENOUGH) /* a large pickle otherwise spends a third of its time in page faults */
+        madvise(memory - lead, lead + count * size, MADV_HUGEPAGE);
+    return memory;
 }
 
 char *xstrdup(const char *text)

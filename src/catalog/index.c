@@ -42,7 +42,8 @@ static const char *const SEALED[] = {
 
 static uint64_t checksum_tables(struct database *db)
 {
-    uint64_t sum = XXH3_64bits_withSeed(CKPTFS_VERSION, sizeof CKPTFS_VERSION, INDEX_VERSION);
+    uint64_t sum =
+        XXH3_64bits_withSeed(CKPTFS_VERSION, sizeof CKPTFS_VERSION, XXH3_64bits(SCHEMA, sizeof SCHEMA) + INDEX_VERSION);
     for (size_t i = 0; i < COUNT_OF(SEALED); i++) {
         sqlite3_stmt *rows = database_query(db, SEALED[i], "");
         while (database_next(db, rows)) {

@@ -79,7 +79,7 @@ static int read_segment(const struct vfile *file, const struct segment *segment,
                         char *out, struct error *err)
 {
     if (segment->kind == SEGMENT_WINDOW)
-        return window_read(segment->window, offset, out, length, err);
+        return window_read_afresh(segment->window, offset, out, length, err);
     if (segment->kind == SEGMENT_BYTES)
         memcpy(out, file->bytes.data + segment->first_byte + offset, length);
     else if (region_read(&segment->region, segment->as, offset, length, out, err) < 0)

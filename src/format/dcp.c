@@ -258,7 +258,7 @@ static int read_storage(struct dcp *dcp, struct value index, struct value info, 
 {
     const char *name = value_string(state_field(index, "fqn"));
     struct key *key = name ? map_get(&dcp->keys, name) : NULL;
-    struct data_file *data;
+    struct data_file *data = NULL;
     struct packed bytes;
     int64_t start[MAX_AXES];
     if (read_place(dcp, info, &data, &bytes, err) < 0)

@@ -141,7 +141,7 @@ int gather_box(struct tensor *tensor, const struct box *box, void *out, struct e
     contiguous_strides(box->size, box->ndim, gather.strides);
     if (tensor_pieces(tensor, err) < 0)
         return -1;
-    if (layout_cover(tensor->layout, box, storage_is_slow() ? IO_THREADS : 1, copy_part, &gather, err) == 0)
+    if (layout_cover(tensor->layout, box, true, copy_part, &gather, err) == 0)
         return 0;
     if (err->code == EIO || err->code == EINVAL)
         tensor->damaged = true;
@@ -185,6 +185,6 @@ const struct piece *gather_piece_at(struct tensor *tensor, const int64_t *coordi
         element.size[axis] = 1;
     }
     if (tensor_pieces(tensor, &ignored) == 0)
-        layout_cover(tensor->layout, &element, 1, note_piece, &finding, &ignored);
+        layout_cover(tensor->layout, &element, false, note_piece, &finding, &ignored);
     return finding.piece;
 }

@@ -134,6 +134,7 @@ struct want {
 struct cover {
     struct want want;
     VEC(struct meeting) meetings;
+    size_t first; /* of the meetings that have not been visited */
     VEC(struct want) pending;
     piece_visitor *visit;
     void *context;
@@ -169,7 +170,7 @@ static int visit_meeting(void *context, size_t index, size_t worker, struct erro
 {
     (void)worker;
     struct cover *cover = context;
-    struct meeting *meeting = &cover->meetings.at[index];
+    struct meeting *meeting = &cover->meetings.at[cover->first + index];
     struct box part;
     box_intersect(&cover->want.box, meeting->block->start, meeting->block->size, &part);
     if (cover->visit(cover->context, meeting->block->piece, &part, err) < 0)
@@ -198,7 +199,7 @@ static int report_gap(const struct want *want, struct error *err)
                 ints_text(want->box.start, want->box.ndim).text, ints_text(want->box.size, want->box.ndim).text);
 }
 
-static int serve_want(struct cover *cover, const struct layout *layout, size_t width, struct error *err)
+static int serve_want(struct cover *cover, const struct layout *layout, bool may_overlap, struct error *err)
 {
     const struct want *want = &cover->want;
     if (want->layer >= layout->layers.count)
@@ -210,7 +211,9 @@ static int serve_want(struct cover *cover, const struct layout *layout, size_t w
             return report_gap(&cover->pending.at[cover->pending.count - 1], err);
     }
     struct error unused;
-    int rc = parallel_for(cover->meetings.count, width, visit_meeting, cover, &unused);
+    for (cover->first = 0; cover->first < cover->meetings.count && !(may_overlap && storage_is_slow()); cover->first++)
+        visit_meeting(cover, 0, 0, &unused);
+    int rc = parallel_for(cover->meetings.count - cover->first, IO_THREADS, visit_meeting, cover, &unused);
     vec_each (meeting, &cover->meetings) {
         if (!meeting->failure)
             continue;
@@ -227,14 +230,14 @@ static int serve_want(struct cover *cover, const struct layout *layout, size_t w
     return rc;
 }
 
-int layout_cover(const struct layout *layout, const struct box *box, size_t width, piece_visitor *visit, void *context,
-                 struct error *err)
+int layout_cover(const struct layout *layout, const struct box *box, bool may_overlap, piece_visitor *visit,
+                 void *context, struct error *err)
 {
     if (volume(box->size, box->ndim) == 0)
         return 0;
     struct cover cover = {.want = {*box}, .visit = visit, .context = context};
     int rc;
-    while ((rc = serve_want(&cover, layout, width, err)) == 0 && cover.pending.count)
+    while ((rc = serve_want(&cover, layout, may_overlap, err)) == 0 && cover.pending.count)
         cover.want = cover.pending.at[--cover.pending.count];
     vec_free(&cover.meetings);
     vec_free(&cover.pending);

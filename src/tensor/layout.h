@@ -11,9 +11,9 @@ void layout_free(struct layout *layout);
 typedef int piece_visitor(void *context, struct piece *piece, const struct box *part, struct error *err);
 
 /* Visits pieces until each element of the box has had one visit that succeeded; fails if there is none to try.
- * With a width above 1, visits may run at the same time. */
-int layout_cover(const struct layout *layout, const struct box *box, size_t width, piece_visitor *visit, void *context,
-                 struct error *err);
+ * With `may_overlap`, visits run at the same time once storage has turned out to be slow. */
+int layout_cover(const struct layout *layout, const struct box *box, bool may_overlap, piece_visitor *visit,
+                 void *context, struct error *err);
 
 /* Calls `found` for pieces of one copy that share an element, at least once for each such piece. */
 void layout_find_overlaps(const struct tensor *tensor, void (*found)(void *context, struct piece *, struct piece *),

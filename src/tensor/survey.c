@@ -54,7 +54,7 @@ static int is_sound(void *tensor, struct piece *piece, const struct box *part, s
 int tensor_check(struct tensor *tensor, struct error *err)
 {
     struct box whole = box_whole(&tensor->shape);
-    return tensor_pieces(tensor, err) < 0 ? -1 : layout_cover(tensor->layout, &whole, 1, is_sound, tensor, err);
+    return tensor_pieces(tensor, err) < 0 ? -1 : layout_cover(tensor->layout, &whole, false, is_sound, tensor, err);
 }
 
 void tensor_survey(struct tensor *tensor, const char *name, struct problems *problems)
@@ -87,7 +87,7 @@ void tensor_survey(struct tensor *tensor, const char *name, struct problems *pro
     }
     struct layout *layout = layout_build(tensor);
     struct box whole = box_whole(&tensor->shape);
-    tensor->damaged = layout_cover(layout, &whole, 1, is_sound, tensor, &err) < 0;
+    tensor->damaged = layout_cover(layout, &whole, false, is_sound, tensor, &err) < 0;
     layout_free(layout);
     if (tensor->damaged)
         problems_add(problems, PROBLEM_DAMAGE, "%s: %s", name, err.text);

@@ -58,9 +58,8 @@ static void load_block(void *argument)
     struct ahead_block *block = argument;
     struct reader *reader = block->reader;
     struct error ignored; /* whoever needs those bytes reads them again, and gets just the error that concerns them */
-    uint64_t offset = block->number * BLOCK_BYTES;
-    int rc =
-        vfile_read(reader->file, offset, min_u64(BLOCK_BYTES, reader->file->size - offset), block->bytes, &ignored);
+    int rc = vfile_read(reader->file, block->number * BLOCK_BYTES + block->first, block->unread,
+                        block->bytes + block->first, &ignored);
     pthread_mutex_lock(&reader->lock);
     block->state = rc < 0 ? BLOCK_FAILED : BLOCK_READY;
     pthread_cond_broadcast(&reader->arrived);
@@ -69,8 +68,9 @@ static void load_block(void *argument)
 
 /* Loaders look at the end of an item before its start, so a block that has not been read stays until it is far behind,
  * and one that has been read is not fetched again. */
-static void start_blocks(struct reader *reader, uint64_t first)
+static void start_blocks(struct reader *reader, uint64_t offset)
 {
+    uint64_t first = offset / BLOCK_BYTES;
     for (uint64_t number = first; number < first + AHEAD_BLOCKS && number * BLOCK_BYTES < reader->file->size;
          number++) {
         struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
@@ -82,7 +82,8 @@ static void start_blocks(struct reader *reader, uint64_t first)
         blocks_in_use++;
         reader->held++;
         size_t length = min_u64(BLOCK_BYTES, reader->file->size - number * BLOCK_BYTES);
-        *block = (struct ahead_block){reader, number, xmalloc(length), length, BLOCK_LOADING};
+        size_t behind = number == first ? offset % BLOCK_BYTES : 0;
+        *block = (struct ahead_block){reader, number, xmalloc(length), behind, length - behind, BLOCK_LOADING};
         if (threads_submit(load_block, block) < 0)
             block->state = BLOCK_FAILED;
     }
@@ -94,7 +95,7 @@ static size_t take_from_blocks(struct reader *reader, uint64_t offset, size_t le
     size_t done = 0;
     pthread_mutex_lock(&reader->lock);
     if (read_ahead)
-        start_blocks(reader, (offset + BLOCK_BYTES - 1) / BLOCK_BYTES);
+        start_blocks(reader, offset);
     while (done < length) {
         uint64_t at = offset + done, number = at / BLOCK_BYTES;
         struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
@@ -102,7 +103,7 @@ static size_t take_from_blocks(struct reader *reader, uint64_t offset, size_t le
             pthread_cond_wait(&reader->arrived, &reader->lock);
         if (block->number == number && block->state == BLOCK_FAILED)
             free_block(block);
-        if (block->number != number || block->state != BLOCK_READY)
+        if (block->number != number || block->state != BLOCK_READY || at % BLOCK_BYTES < block->first)
             break;
         size_t taken = min_u64(length - done, BLOCK_BYTES - at % BLOCK_BYTES);
         memcpy(out + done, block->bytes + at % BLOCK_BYTES, taken);

@@ -19,7 +19,7 @@ struct reader {
         struct reader *reader;
         uint64_t number;
         char *bytes;
-        size_t unread;
+        size_t first, unread; /* the reader was already past what comes before `first` */
         enum { BLOCK_FREE, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED, BLOCK_SPENT } state;
     } blocks[AHEAD_BLOCKS];
 };

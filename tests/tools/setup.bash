@@ -64,6 +64,7 @@ build() {
         ;;
     *) echo "There is no variant '$variant'." >&2 && exit 2 ;;
     esac
+    [ "$variant" = plain ] || options+=(-Db_lto=false)
     case $variant in asan | tsan) export CKPTFS_SANITIZED=$variant ;; esac
     export CKPTFS=$CKPTFS_BUILD/ckptfs
     [ -e "$CKPTFS" ] || echo "Building in $CKPTFS_BUILD" >&2
