@@ -1,6 +1,5 @@
 #include "catalog/entry.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <xxhash.h>
 
@@ -35,21 +34,6 @@ void path_add_name(struct buffer *path, const char *name)
         kept--;
     path->length = start + kept;
     buffer_printf(path, "~%016" PRIx64, (uint64_t)XXH3_64bits(name, strlen(name)));
-}
-
-char *path_decode_name(const char *component)
-{
-    struct buffer name = {0}, again = {0};
-    for (const char *at = component; *at; at++) {
-        bool escaped = *at == '%' && isxdigit((unsigned char)at[1]) && isxdigit((unsigned char)at[2]);
-        buffer_char(&name, escaped ? (char)strtol((char[]){at[1], at[2], 0}, NULL, 16) : *at);
-        at += escaped ? 2 : 0;
-    }
-    path_add_name(&again, buffer_text(&name));
-    if (!text_is(buffer_text(&again), component))
-        buffer_free(&name);
-    buffer_free(&again);
-    return name.data;
 }
 
 bool fqn_is_id(const char *fqn)

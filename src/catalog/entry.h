@@ -37,8 +37,6 @@ const char *named_by_name(enum named_by named_by);
 
 /* Appends a name as one component of a path. */
 void path_add_name(struct buffer *path, const char *name);
-/* The reverse, for names that were not cut. NULL if no name is encoded so; the caller frees it. */
-char *path_decode_name(const char *component);
 /* model/<fqn>; optim/<fqn>/<state>; or optim/<fqn> for a NULL state. */
 const char *path_of_weight(struct arena *arena, const char *fqn) NEVER_NULL;
 const char *path_of_state(struct arena *arena, const char *fqn, const char *state) NEVER_NULL;

@@ -52,11 +52,6 @@ bool state_is_known(const char *name)
     return forms_of(name) && !(forms_of(name) & ONLY(FORM_SCALAR));
 }
 
-bool state_is_per_shard(const char *name)
-{
-    return forms_of(name) & ONLY(FORM_PER_SHARD);
-}
-
 bool state_shape(enum state_form form, const struct shape *parameter, struct shape *shape, int axes[MAX_AXES])
 {
     int ndim = parameter->ndim;

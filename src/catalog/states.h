@@ -20,7 +20,6 @@ enum state_form {
 enum state_form state_form_of(const char *name, const struct shape *state, const struct shape *parameter);
 /* Whether its name alone says what form it must have, so that a shape which fits none rules the parameter out. */
 bool state_is_known(const char *name);
-bool state_is_per_shard(const char *name);
 
 /* The shape of a state of this form. axes[a] gets the state's axis that runs along the parameter's axis a, or -1.
  * False if the parameter has too few axes. */

@@ -12,7 +12,7 @@ static bool has_role(const struct view *view, enum role role)
     return false;
 }
 
-bool has_weights(const struct view *view)
+static bool has_weights(const struct view *view)
 {
     return has_role(view, ROLE_MODEL);
 }

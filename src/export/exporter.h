@@ -21,7 +21,6 @@ enum { CARRIES_MODEL = 1, CARRIES_OPTIMIZER = 2, CARRIES_EXTRAS = 4 };
 /* Refuses an export that would silently lack what damage has taken, and notes what else it will lack. */
 void export_check(struct export *export, unsigned carries);
 
-bool has_weights(const struct view *view);
 bool has_states(const struct view *view);
 bool has_optimizer(const struct view *view);
 /* The present tensors of one role. */

@@ -85,10 +85,5 @@ void saved_note_loss(struct saved *saved, const struct error *err);
 /* Fails past the limits on items and pieces. */
 int saved_check_size(const struct saved *saved, size_t more_pieces, const char *file, struct error *err);
 
-static inline bool item_is_leaf(const struct item *item)
-{
-    return item->tensor || item->value || item->claims || item->lost;
-}
-
 /* Appends the names from below `top` (NULL for the part's root) down to the item, joined by dots. */
 void item_dotted(const struct item *item, const struct item *top, struct buffer *out);

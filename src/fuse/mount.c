@@ -5,9 +5,11 @@
 #include <stdio.h>
 #include <sys/mount.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/disk.h"
+#include "fuse/process.h"
 #include "fuse/server.h"
 
 static char complaint[512]; /* what libfuse has said while mounting, which it says in pieces */
@@ -182,15 +184,30 @@ static bool run_fusermount(const char *point, bool lazily)
            status == 0;
 }
 
+/* Until it has gone it holds the checkpoint's files open, and the file system that those are on cannot be unmounted. */
+static void wait_for_daemon(const char *pid_text)
+{
+    enum { MOST_MS = 2000 };
+    int64_t pid = 0;
+    for (int ms = 0; text_to_count(pid_text, &pid) && ms < MOST_MS && process_is_running((pid_t)pid); ms++)
+        usleep(1000);
+}
+
 int mount_remove(const char *point, struct error *err)
 {
-    struct statvfs unused;
+    char pid[16] = "";
     if (!mount_is_ours(point))
         return fail(err, EINVAL, "%s: is not a ckptfs mount; `findmnt -t fuse.ckptfs` lists those", point);
-    bool dead = statvfs(point, &unused) < 0 && errno == ENOTCONN;
+    bool dead = getxattr(point, DAEMON_ATTRIBUTE, pid, sizeof pid - 1) < 0 && errno == ENOTCONN;
     if (umount2(point, UMOUNT_NOFOLLOW | (dead ? MNT_DETACH : 0)) == 0 ||
-        (errno == EPERM && run_fusermount(point, dead)))
+        (errno == EPERM && run_fusermount(point, dead))) {
+        wait_for_daemon(pid);
         return 0;
+    }
+    if (geteuid() != 0 && access("/etc/mtab", F_OK) < 0)
+        return fail(err, ENOENT,
+                    "%s: fusermount3 needs /etc/mtab to unmount; as root, run `ln -s /proc/self/mounts /etc/mtab`",
+                    point);
     return fail(err, EBUSY,
                 "%s: is in use, or is another user's; close its files and leave its folders, or detach it with "
                 "`fusermount3 -uz`",

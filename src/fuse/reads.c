@@ -1,6 +1,7 @@
 /* The operations that change nothing. */
 #include <fcntl.h>
 #include <sys/statvfs.h>
+#include <unistd.h>
 
 #include "base/checked.h"
 #include "base/disk.h"
@@ -252,6 +253,10 @@ static void reply_sized(fuse_req_t request, const char *bytes, size_t length, si
 static int read_attribute(const struct node *node, const char *name, bool length_only, struct buffer *value)
 {
     const struct slot *slot = node->slot;
+    if (!slot && text_is(name, DAEMON_ATTRIBUTE)) {
+        buffer_int(value, getpid());
+        return 0;
+    }
     if (!slot || slot->kind != SLOT_TENSOR)
         return ENODATA;
     struct shape shape = region_shape(&slot->region);

@@ -11,6 +11,9 @@
 #include "fuse/mount.h"
 #include "tree/reader.h"
 
+/* The root's unlisted attribute by which `unmount` knows whom to wait for. */
+#define DAEMON_ATTRIBUTE "user.ckptfs.daemon"
+
 /* All its fields are under the server's lock. */
 struct inode {
     char *path;

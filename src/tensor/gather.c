@@ -161,30 +161,3 @@ int gather_range(struct tensor *tensor, const struct box *box, int64_t first, in
     }
     return 0;
 }
-
-struct finding {
-    struct tensor *tensor;
-    const struct piece *piece;
-};
-
-static int note_piece(void *context, struct piece *piece, const struct box *part, struct error *err)
-{
-    (void)part;
-    struct finding *finding = context;
-    finding->piece = piece;
-    return piece_check(piece, finding->tensor, err);
-}
-
-const struct piece *gather_piece_at(struct tensor *tensor, const int64_t *coordinates)
-{
-    struct finding finding = {tensor, NULL};
-    struct box element = {.ndim = tensor->shape.ndim};
-    struct error ignored;
-    for (int axis = 0; axis < element.ndim; axis++) {
-        element.start[axis] = coordinates[axis];
-        element.size[axis] = 1;
-    }
-    if (tensor_pieces(tensor, &ignored) == 0)
-        layout_cover(tensor->layout, &element, false, note_piece, &finding, &ignored);
-    return finding.piece;
-}

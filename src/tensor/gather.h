@@ -8,6 +8,3 @@ int gather_box(struct tensor *tensor, const struct box *box, void *out, struct e
 /* The same for elements [first, first + count) of the box. */
 int gather_range(struct tensor *tensor, const struct box *box, int64_t first, int64_t count, void *out,
                  struct error *err);
-
-/* The piece that an element is read from, or NULL. */
-const struct piece *gather_piece_at(struct tensor *tensor, const int64_t *coordinates);

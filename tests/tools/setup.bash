@@ -27,6 +27,13 @@ need() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# A bare Debian has no /etc/mtab, without which fusermount3 cannot unmount for an ordinary user.
+need_mtab() {
+    [ ! -e /etc/mtab ] && [ "$(id -u)" != 0 ] || return 0
+    echo "Making /etc/mtab with sudo: fusermount3 needs it" >&2
+    sudo ln -sf /proc/self/mounts /etc/mtab
+}
+
 clang_version() {
     need clang
     clang -dumpversion | cut -d. -f1
