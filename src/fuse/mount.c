@@ -92,8 +92,9 @@ static void add_arguments(struct fuse_args *arguments, const struct tree *tree, 
     free(name);
 }
 
-static int explain_failure(const char *point, struct error *err)
+static int explain_failure(const struct mount_options *options, struct error *err)
 {
+    const char *point = options->point;
     static const char without[] = "Every command but `mount` works without FUSE: try `ckptfs cat` or `ckptfs export`";
     if (access("/dev/fuse", F_OK) < 0)
         return fail(err, ENODEV,
@@ -102,6 +103,10 @@ static int explain_failure(const char *point, struct error *err)
                     without);
     if (access("/dev/fuse", R_OK | W_OK) < 0)
         return fail(err, EACCES, "/dev/fuse cannot be opened: it should have mode 0666. %s", without);
+    vec_each (option, &options->fuse)
+        if (geteuid() != 0 && (text_is(*option, "allow_other") || text_is(*option, "allow_root")))
+            return fail(err, EPERM, "%s: cannot be mounted on; -o %s needs the line user_allow_other in /etc/fuse.conf",
+                        point, *option);
     return fail(err, EPERM,
                 "%s: cannot be mounted on%s%s. It must be a folder that you can write to, and fusermount3 (package "
                 "fuse3) must be installed. %s",
@@ -152,7 +157,7 @@ int mount_serve(struct tree *tree, const struct mount_options *options, struct e
     bool mounted =
         fuse_set_signal_handlers(server.session) == 0 && fuse_session_mount(server.session, options->point) == 0;
     fuse_set_log_func(NULL);
-    int rc = mounted ? run_session(&server, err) : explain_failure(options->point, err);
+    int rc = mounted ? run_session(&server, err) : explain_failure(options, err);
     if (mounted)
         fuse_session_unmount(server.session);
     if (server.watcher_stuck)
