@@ -118,4 +118,9 @@ def test_dcp(ckptfs, case, view):
     source_is_dcp = any(case.rglob("*.distcp"))
     items = load_every_item(tree / view / "export" / "dcp")
     found = {path: tree_checks.as_tensor(items[dcp_key(path, index[path], source_is_dcp)]) for path in rows}
+    # TorchRec saves a copy of `iter` for each shard, so there must be as many as the view has ranks.
+    for path in rows:
+        if path.endswith(".iter") and view != ".":
+            assert found[path].shape == (3,) and len(found[path].unique()) == 1
+            found[path] = found[path][:1].expand(json.loads(rows[path][1]))
     tree_checks.assert_described(found, rows)

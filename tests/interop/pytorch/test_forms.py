@@ -55,9 +55,19 @@ DTYPES = [
 ]
 
 
+def assert_same_bits(found, expected, label):
+    tree_checks.assert_identical({label: found}, {label: expected})
+
+
+def assert_same_complex(found, expected, label):
+    tree_checks.assert_same_floats(torch.view_as_real(found), torch.view_as_real(expected), label)
+
+
 def check_npy(file, tensor):
     if works(tensor.numpy):
-        expected, compare = tensor, lambda a, b, label: tree_checks.assert_identical({label: a}, {label: b})
+        expected, compare = tensor, assert_same_bits
+    elif tensor.is_complex():
+        expected, compare = tensor.to(torch.complex64), assert_same_complex
     elif tensor.is_floating_point() and works(blank(tensor.dtype).float):
         expected, compare = tensor.float(), tree_checks.assert_same_floats
     else:
@@ -81,7 +91,7 @@ def check_safetensors(file, tensor):
 def check_pt(file, tensor):
     for mmap in (False, True):
         found = torch.load(file, mmap=mmap, weights_only=True)
-        tree_checks.assert_identical({file.name: found}, {file.name: tensor}, f"mmap={mmap}")
+        assert_same_bits(found, tensor, f"{file.name}, mmap={mmap}")
 
 
 def test_the_usual_dtypes_are_among_those_tried():

@@ -32,9 +32,11 @@ def restore_from_rank_0(file):
     # A step first, so that the rank's own shards are not counted as the price of loading.
     fsdp_jobs.train(model, optimizer, range(1))
     with proc_stats.anonymous_samples(os.getpid()) as samples:
-        state = (
-            torch.load(file, mmap=True, weights_only=True) if dist.get_rank() == 0 else {"model": {}, "optimizer": {}}
-        )
+        if dist.get_rank() == 0:
+            state = torch.load(file, mmap=True, weights_only=True)
+        else:
+            # An empty model dict would tell this rank to skip the model's broadcast, and the job would hang.
+            state = {"model": model.state_dict(), "optimizer": {}}
         options = StateDictOptions(broadcast_from_rank0=True, full_state_dict=True)
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=options

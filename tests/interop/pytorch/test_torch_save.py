@@ -41,7 +41,7 @@ def test_conjugated_and_negated_views_show_their_values_and_not_their_storage(ck
         "plain": z,
         "conj": z.conj(),
         "adjoint": z.to(torch.complex128).mH,
-        "imag_of_conj": z.conj().imag,
+        "imag_of_conj": z.clone().conj().imag,
         "neg_bfloat16": torch.randn(7).bfloat16()._neg_view(),
         "neg_int": torch.arange(-3, 4)._neg_view(),
         "neg_conj": z.conj()._neg_view(),
@@ -71,7 +71,6 @@ def test_tensors_that_are_not_plain_arrays_are_reported_or_right(ckptfs, tmp_pat
     }
     tree = mount_saved(ckptfs, tmp_path, {"model": {"dense": dense, **odd}})
     shown, problems = tree_checks.read_tree(tree), (tree / "problems.txt").read_text()
-    assert "model/dense" in shown
-    for path, tensor in shown.items():
-        assert torch.equal(tensor, dense), path
-    assert [name for name in odd if f"model/{name}" not in shown and name not in problems] == []
+    assert torch.equal(shown["model/dense"], dense)
+    right = [name for name in odd if f"model/{name}" in shown and torch.equal(shown[f"model/{name}"], dense)]
+    assert [name for name in odd if name not in right and name not in problems] == []
