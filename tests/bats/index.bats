@@ -37,7 +37,7 @@ marks() {
 }
 
 @test "the view 'shards' marks replicas" {
-	equal "$(sqlite3 "$(index_of "$FIXTURES/dcp-rank-local-metadata/ckpt")" "SELECT count(*), sum(replica)
+	equal "$(sqlite3 "$(index_of "$FIXTURES/dcp-rank-local-metadata/ckpt")" "SELECT count(*), sum(replica > 0)
 		FROM shards WHERE path = 'model/freqs'")" "3|2"
 }
 

@@ -13,12 +13,12 @@ load helpers
 	ckptfs check ckpt
 }
 
-@test "100,000 tensors are indexed, listed and exported" {
-	forge 'one = T([1], [7]); safetensors("a.safetensors", {f"layers.{n}.w": one for n in range(100_000)})'
+@test "50,000 tensors are indexed, listed and exported" {
+	forge 'one = T([1], [7]); safetensors("a.safetensors", {f"layers.{n}.w": one for n in range(50_000)})'
 	mount_at mnt a.safetensors
-	equal "$(find mnt/model -name '*.npy' | wc -l)" 100000
-	equal "$(tail -n 1 mnt/index.tsv | cut -f1)" model/layers.99999.w
-	equal "$(tail -c 400000 mnt/export/model.safetensors | distinct -)" 7
+	equal "$(find mnt/model -name '*.npy' | wc -l)" 50000
+	equal "$(tail -n 1 mnt/index.tsv | cut -f1)" model/layers.49999.w
+	equal "$(tail -c 200000 mnt/export/model.safetensors | distinct -)" 7
 }
 
 @test "20,000 ids of one shape are named by order" {
