@@ -38,6 +38,7 @@ struct dcp {
     const struct unit *unit;
     struct part *part;
     struct file *metadata;
+    uint64_t chunk_budget;
     struct map keys, files_by_name;
     VEC(struct key *) key_list;
     VEC(struct data_file *) files;
@@ -119,6 +120,10 @@ static int read_chunks(struct dcp *dcp, struct key *key, struct value chunks, st
     size_t count = value_length(chunks);
     if (saved_check_size(dcp->saved, count, dcp->metadata->name, err) < 0)
         return -1;
+    if (count > dcp->chunk_budget) /* a real chunk takes dozens of bytes to describe */
+        return fail(err, PAST_LIMIT, "%s: its shared references expand past the limit of one chunk for each byte",
+                    dcp->metadata->name);
+    dcp->chunk_budget -= count;
     dcp->saved->piece_count += count;
     key->first = tensor->pieces.count;
     key->sorted = false;
@@ -314,6 +319,7 @@ static int read_metadata(struct dcp *dcp, const char *name, bool *parsed, struct
     dcp->metadata = fileset_add(dcp->saved->files, dcp->unit->folder, name);
     struct pickle *pickle = pickle_parse(window_whole(dcp->metadata), err);
     *parsed = pickle != NULL;
+    dcp->chunk_budget = window_whole(dcp->metadata).length;
     int rc = pickle ? read_tables(dcp, pickle_root(pickle), err) : sniff_explain(window_whole(dcp->metadata), err);
     pickle_free(pickle);
     return rc;

@@ -9,6 +9,12 @@
 
 #define SETTLED_SECONDS 1.0
 
+/* The same on every mount, and in readdir. */
+static ino_t serial_of(const char *path)
+{
+    return XXH3_64bits(path, strlen(path)) >> 1 | 2;
+}
+
 void fill_attributes(const struct server *server, const char *path, enum node_type type, bool writable, uint64_t size,
                      int64_t time_ns, struct stat *status)
 {
@@ -17,7 +23,7 @@ void fill_attributes(const struct server *server, const char *path, enum node_ty
                   : type == NODE_LINK ? S_IFLNK | 0777
                                       : S_IFREG | ((writable ? 0644 : 0444) & server->visible);
     *status = (struct stat){
-        .st_ino = XXH3_64bits(path, strlen(path)) >> 1 | 2, /* the same on every mount, and in readdir */
+        .st_ino = serial_of(path),
         .st_mode = mode,
         .st_nlink = 1,
         .st_uid = server->uid,
@@ -66,12 +72,23 @@ static void describe_phantom(const struct server *server, const struct inode *in
                     status);
 }
 
-static bool is_hidden(const struct server *server, pid_t asker, ino_t file)
+static struct promise *find_promise(struct server *server, pid_t pid, ino_t file)
 {
-    for (size_t i = 0; asker && i < COUNT_OF(server->moved); i++)
-        if (server->moved[i].pid == asker && server->moved[i].file == file)
-            return true;
-    return false;
+    for (size_t i = 0; pid && i < min_u64(server->promised, COUNT_OF(server->promises)); i++)
+        if (server->promises[i].pid == pid && server->promises[i].file == file)
+            return &server->promises[i];
+    return NULL;
+}
+
+void hide_until_created(struct server *server, const char *path, pid_t pid, bool hidden)
+{
+    pthread_mutex_lock(&server->lock);
+    struct promise *known = find_promise(server, pid, serial_of(path));
+    if (known && !hidden)
+        *known = (struct promise){0};
+    if (!known && hidden)
+        server->promises[server->promised++ % COUNT_OF(server->promises)] = (struct promise){pid, serial_of(path)};
+    pthread_mutex_unlock(&server->lock);
 }
 
 int look_up(struct server *server, const char *path, pid_t asker, struct fuse_entry_param *entry)
@@ -79,7 +96,14 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     struct node node;
     struct error err;
     *entry = (struct fuse_entry_param){0};
-    bool found = tree_resolve(server->tree, path, 0, &node, &err) == 0;
+    bool found = tree_resolve(server->tree, path, RESOLVE_MISSING, &node, &err) == 0;
+    if (found && node_is_missing(&node)) {
+        /* Having seen no file, these insist on creating it, and another rank's write may prime it in between. */
+        if (process_is_called(asker, "cp") || process_is_called(asker, "mv"))
+            hide_until_created(server, path, asker, true);
+        found = false;
+        err.code = ENOENT;
+    }
     if (found && asker && node_is_unlisted_view(&node) && process_is_making_folder(asker, node.scene->name)) {
         node_release(&node); /* a view exists as soon as it is named, but the kernel would then never pass mkdir on */
         return ENOENT;
@@ -91,7 +115,7 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     }
     pthread_mutex_lock(&server->lock);
     struct inode *inode = map_get(&server->by_path, path);
-    if (found && is_hidden(server, asker, entry->attr.st_ino)) {
+    if (found && find_promise(server, asker, entry->attr.st_ino)) {
         inode = NULL;
         err.code = ENOENT;
     } else if (found) {

@@ -58,12 +58,12 @@ struct server {
     struct handle *newest_handle;
     struct map by_path;
     VEC(struct inode *) phantoms, open_files;
-    /* The last few files that `mv` has unlinked and is about to make anew. */
-    struct moved {
+    /* The last few files that a process is about to create with O_EXCL, and so must go on not seeing. */
+    struct promise {
         pid_t pid;
         ino_t file;
-    } moved[16];
-    size_t moves;
+    } promises[1024];
+    size_t promised;
 
     pthread_cond_t wake, swept;
     uint64_t asked, answered; /* rounds of the watcher */
@@ -102,6 +102,8 @@ void fill_attributes(const struct server *server, const char *path, enum node_ty
 int look_up(struct server *server, const char *path, pid_t asker, struct fuse_entry_param *entry);
 void get_attributes(struct server *server, fuse_ino_t number, struct stat *status, double *timeout);
 uint64_t incarnation_of(const struct node *node);
+/* Hides a file from one process until that process creates it. */
+void hide_until_created(struct server *server, const char *path, pid_t pid, bool hidden);
 
 /* watcher.c: drops the cached pages of open tensors that have changed. */
 void *watch(void *server);

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 
-#include "base/checked.h"
 #include "base/disk.h"
 #include "fuse/process.h"
 #include "fuse/server.h"
@@ -119,13 +118,11 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
         free(path);
         return;
     }
+    hide_until_created(server, path, fuse_req_ctx(request)->pid, false);
     fill_attributes(server, path, NODE_FILE, true, 0, wall_clock_ns(), &entry.attr);
     pthread_mutex_lock(&server->lock);
     inode_unlist_locked(server, map_get(&server->by_path, path)); /* the kernel has seen that one unlinked */
     struct inode *inode = inode_for_locked(server, path, incarnation);
-    for (size_t i = 0; i < COUNT_OF(server->moved); i++)
-        if (server->moved[i].file == entry.attr.st_ino)
-            server->moved[i] = (struct moved){0};
     inode->lookups++;
     inode->last = entry.attr;
     inode->stage = stage_hold(stage);
@@ -261,11 +258,7 @@ static int unlink_for_mv(struct server *server, const char *path, pid_t pid, str
     if (edit_target(server->tree, path, &node, err) < 0)
         return -1;
     node_release(&node);
-    pthread_mutex_lock(&server->lock);
-    struct inode *inode = map_get(&server->by_path, path);
-    if (inode)
-        server->moved[server->moves++ % COUNT_OF(server->moved)] = (struct moved){pid, inode->last.st_ino};
-    pthread_mutex_unlock(&server->lock);
+    hide_until_created(server, path, pid, true);
     return 0;
 }
 
