@@ -37,6 +37,10 @@ class Zero:
 
     def load(self, tree):
         assert self.engine.load_checkpoint(str(tree / "export" / "universal"))[0]
+        # From any universal checkpoint, ZeRO-3 gives all its groups one step tensor, which torch's Adam would then
+        # raise once for each group.
+        for state in self.engine.optimizer.optimizer.state.values():
+            state["step"] = state["step"].clone()
 
     def state(self):
         """As a plain optimizer would hold it: the masters are the weights."""

@@ -32,19 +32,23 @@ def load(shapes, stage, folder):
     model = small_nets.Bag({name: torch.zeros(shape) for name, shape in shapes.items()}, trainable=shapes)
     engine = zero_jobs.start(model, torch.optim.AdamW(model.parameters()), zero_jobs.zero(stage) | zero_jobs.UNIVERSAL)
     assert engine.load_checkpoint(str(folder))[0]
-    return zero_jobs.states(engine)
+    return tree_checks.by_path({}, zero_jobs.states(engine))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+def load_at_both_stages(shapes, folder):
+    """Stages 1 and 2 share a loader; stage 3 has another."""
+    return {stage: load(shapes, stage, folder) for stage in (2, 3)}
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_deepspeed_loads_the_expected_values(ckptfs, case, stage):
+def test_deepspeed_loads_the_expected_values(ckptfs, case):
     rows = tree_checks.expected_rows(case)
     folder = ckptfs.mount(case / "ckpt", *tree_checks.names_option(case)) / "export" / "universal"
-    found = {}
-    for name, states in forked_ranks.launch(2, load, adam_parameters(case), stage, folder)[0].items():
-        for key, tensor in states.items():
-            path = f"optim/{name}/{key}"
+    # One rank is enough: each reads whole files, and test_cross_resumes.py has several.
+    for stage, loaded in forked_ranks.launch(1, load_at_both_stages, adam_parameters(case), folder)[0].items():
+        found = {}
+        for path, tensor in loaded.items():
             # The weight is the master where there is no other. DeepSpeed holds everything in float32.
-            path = path if path in rows else f"model/{name}"
+            path = path if path in rows else f"model/{path.split('/')[1]}"
             found[path] = tensor.to(getattr(torch, rows[path][0]))
-    tree_checks.assert_described(found, {path: rows[path] for path in found})
+        tree_checks.assert_described(found, {path: rows[path] for path in found}, f"stage {stage}")

@@ -29,7 +29,13 @@ def join():
 
 def start(model, optimizer, config):
     join()
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True, **config}
+    # DeepSpeed clips gradients by default, and plain torch does not.
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0,
+        "zero_allow_untested_optimizer": True,
+        **config,
+    }
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
