@@ -88,6 +88,10 @@ refuses() {
 	refuses tensor-bytes bad.pt 'large|size|shape'
 }
 
+@test "pieces, multiplied by shared references" {
+	refuses pieces ckpt 'pieces|shards|expan|shared'
+}
+
 @test "the length of a key" {
 	refuses key bad.pt 'key|name'
 }

@@ -156,8 +156,8 @@ def leaves(value, path=()):
         yield path, value
 
 
-def dcp(folder, state, metadata=".metadata", file_name="__{}_0.distcp", pack=None):
-    """`pack`, if given, turns each item into a zstd frame."""
+def dcp(folder, state, metadata=".metadata", file_name="__{}_0.distcp", pack=None, aliases=0):
+    """`pack` turns each item into a zstd frame. `aliases` more keys share the last key's description."""
     module = "torch.distributed.checkpoint.metadata"
     described, paths, stored, files = {}, {}, {}, {}
 
@@ -197,6 +197,7 @@ def dcp(folder, state, metadata=".metadata", file_name="__{}_0.distcp", pack=Non
             chunks=chunks,
         )
 
+    described |= {f"{key}{number}": described[key] for number in range(aliases)}
     for name, data in files.items():
         write(Path(folder, name), data)
     top = instance(module, "Metadata", state_dict_metadata=described, planner_data=paths, storage_data=stored)

@@ -107,6 +107,11 @@ def key(path):
     forge.torch_save(path, {"k" * 5000: T([1])})
 
 
+def pieces(path):
+    """20,000 tensors share one list of 2,000 chunks."""
+    forge.dcp(path, {"w": T([2000], ways=2000)}, file_name="__0_0.distcp", aliases=20_000)
+
+
 def rank(path):
     forge.dcp(path, {"model": {"w": T([2], chunks=[(0, [0], [1]), (4_000_000_000, [1], [1])])}})
 
