@@ -108,13 +108,13 @@ def call(words, stdout=subprocess.PIPE, **options):
     return done.stdout
 
 
-def timed(run, words, stdout=os.devnull):
+def timed(run, words, stdout=os.devnull, env=None):
     """Time a whole process. GNU time starts it, since a child of this process would inherit our peak memory."""
     report = run.out.with_name("peak")
     words = [shutil.which("time"), "-f", "%M", "-o", report, *run.show(words)]
     with open(stdout, "wb") as file:
         start = time.perf_counter()
-        call(words, stdout=file)
+        call(words, stdout=file, env=env)
         seconds = time.perf_counter() - start
     return Sample(seconds, peak=1024 * int(report.read_text()))
 
@@ -158,9 +158,12 @@ def cat(run):
 
 
 def python_peer(name, check):
+    # The untimed run leaves bytecode, as an installer would. Without it a peer would compile torch at every start.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode")}
+
     def contender(run):
         log = run.out.with_name("log")
-        sample = timed(run, [sys.executable, HERE / "bench_peers.py", name, run.source.path, run.out], log)
+        sample = timed(run, [sys.executable, HERE / "bench_peers.py", name, run.source.path, run.out], log, env)
         sample.work_seconds = float(log.read_text().split()[-1])
         run.check(check)
         return sample
