@@ -32,8 +32,8 @@ def build(name, seed, **extra):
 
 
 def train(engine):
-    """Take three steps, and return the losses and the digests of the masters and moments."""
-    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+    """Take three steps, and return the losses and the digests of the masters and of this rank's flat states."""
+    from deepspeed.utils import safe_get_full_fp32_param
 
     outcome = {}
     for step in range(3):
@@ -43,9 +43,11 @@ def train(engine):
         engine.step()
         outcome[f"loss {step}"] = loss.item()
     for name, parameter in engine.module.named_parameters():
-        outcome[f"{name}/fp32"] = cases.digest(safe_get_full_fp32_param(parameter))
-        for key in ("exp_avg", "exp_avg_sq"):
-            outcome[f"{name}/{key}"] = cases.digest(safe_get_full_optimizer_state(parameter, key))
+        outcome[name] = cases.digest(safe_get_full_fp32_param(parameter))
+    adam = engine.optimizer.optimizer.state
+    assert adam
+    for number, states in enumerate(adam.values()):
+        outcome |= {f"{number}/{key}": cases.digest(value) for key, value in states.items()}
     return outcome
 
 

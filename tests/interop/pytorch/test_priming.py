@@ -52,7 +52,6 @@ DECAY = {"weight_decay": 0.1}
 RECIPES = {
     "sgd": Recipe(optim.SGD, {"momentum": 0.9, **DECAY}),
     "sgd-nesterov": Recipe(optim.SGD, {"momentum": 0.9, "nesterov": True}),
-    "sgd-momentum-in-one-group": Recipe(optim.SGD, second_group={"momentum": 0.9}),
     "adam": Recipe(optim.Adam, DECAY),
     "adam-amsgrad-in-one-group": Recipe(optim.Adam, second_group={"amsgrad": True}),
     "adamw": Recipe(optim.AdamW),

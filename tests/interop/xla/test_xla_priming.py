@@ -13,8 +13,16 @@ CASES = {"before-the-first-step": range(0), "one-layer-frozen": range(2)}
 AFTER = range(2, 4)
 
 
-def digests(model, optimizer):
-    return {path: cases.digest(tensor) for path, tensor in job.live_tensors(model, optimizer).items()}
+def digests(tensors):
+    return {path: cases.digest(tensor) for path, tensor in tensors.items()}
+
+
+def fresh_state(model):
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        tensors[f"optim/{name}/step"] = torch.zeros(())
+        tensors |= {f"optim/{name}/{key}": torch.zeros(parameter.shape) for key in ("exp_avg", "exp_avg_sq")}
+    return tensors
 
 
 def save(folder, steps):
@@ -24,8 +32,9 @@ def save(folder, steps):
     model.up.requires_grad_(True)
     dcp.save(job.state_dict(model, optimizer), checkpoint_id=folder / "ckpt", planner=SPMDSavePlanner())
     (folder / "names.txt").write_text("".join(f"{name}\n" for name, _ in model.named_parameters()))
+    torch.save(fresh_state(model) | job.live_tensors(model, optimizer), folder / "primed.pt")
     job.train(model, optimizer, AFTER)
-    torch.save(digests(model, optimizer), folder / "unbroken.pt")
+    torch.save(job.live_tensors(model, optimizer), folder / "unbroken.pt")
 
 
 def load(model, optimizer, folder):
@@ -46,8 +55,11 @@ def resume(folder, export):
         parameter = model.get_parameter(name)
         assert "devices" in sharding(parameter)
         assert {sharding(optimizer.state[parameter][key]) for key in ("exp_avg", "exp_avg_sq")} == {sharding(parameter)}
+    assert digests(job.live_tensors(model, optimizer)) == digests(torch.load(folder / "primed.pt"))
+    # Not bit for bit: XLA rounds a first step from loaded zeros otherwise than one from no state, whoever wrote them.
     job.train(model, optimizer, AFTER)
-    assert digests(model, optimizer) == torch.load(folder / "unbroken.pt")
+    unbroken = torch.load(folder / "unbroken.pt")
+    torch.testing.assert_close(job.live_tensors(model, optimizer), unbroken, rtol=1e-5, atol=1e-7)
 
 
 def boxes(folder, key):
