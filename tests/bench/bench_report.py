@@ -40,8 +40,9 @@ class Figures:
         self.delivered = first.delivered
 
     def __str__(self):
-        rate = (self.delivered or 0) / self.seconds
-        return (f"{rate / 1e9:.2f} GB/s" if rate > 1e8 else duration(self.seconds)) + f" ±{self.spread:.0%}"
+        much = (self.delivered or 0) > 100 * MIB
+        figure = f"{self.delivered / self.seconds / 1e9:.2f} GB/s" if much else duration(self.seconds)
+        return f"{figure} ±{self.spread:.0%}"
 
 
 @dataclass
