@@ -194,6 +194,8 @@ static struct piece *find_piece(struct key *key, const int64_t *start, int64_t h
     int ndim = key->tensor->shape.ndim;
     struct piece *pieces = key->tensor->pieces.at, wanted = {.start = start};
     size_t low = key->first, high = key->tensor->pieces.count, bytes = (size_t)ndim * sizeof *start;
+    if (!pieces)
+        return NULL;
     struct piece *found = hint >= 0 && (size_t)hint < high - low ? &pieces[low + (size_t)hint] : NULL;
     if (found && compare_starts(found, &wanted, &bytes) == 0 && found->source.kind == SOURCE_LOST)
         return found;

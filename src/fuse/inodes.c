@@ -22,12 +22,14 @@ char *inode_path(struct server *server, fuse_ino_t number, const char *name)
     return path;
 }
 
-#define remove_from(vec, inode)                  \
-    for (size_t i_ = 0; i_ < (vec)->count; i_++) \
-        if ((vec)->at[i_] == (inode))            \
-    (vec)->at[i_] = (vec)->at[--(vec)->count]
+static void remove_from(inodes *list, const struct inode *inode)
+{
+    for (size_t i = 0; i < list->count; i++)
+        if (list->at[i] == inode)
+            list->at[i] = list->at[--list->count];
+}
 
-void inode_set_phantom_locked(struct server *server, struct inode *inode, int phantom)
+void inode_set_phantom_locked(struct server *server, struct inode *inode, enum phantom phantom)
 {
     if (inode->phantom && !phantom)
         remove_from(&server->phantoms, inode);
@@ -108,12 +110,15 @@ void inode_settle_locked(struct server *server, struct inode *inode)
 
 void inodes_free(struct server *server)
 {
-    while (server->newest_handle) {
-        stage_drop(server->newest_handle->stage);
-        handle_free(server, server->newest_handle);
+    for (struct handle *handle = server->newest_handle, *older; handle; handle = older) {
+        older = handle->older;
+        stage_drop(handle->stage);
+        handle_free(server, handle);
     }
-    while (server->newest)
-        free_inode(server, server->newest);
+    for (struct inode *inode = server->newest, *older; inode; inode = older) {
+        older = inode->older;
+        free_inode(server, inode);
+    }
     map_free(&server->by_path);
     vec_free(&server->phantoms);
     vec_free(&server->open_files);

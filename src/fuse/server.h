@@ -14,6 +14,9 @@
 /* The root's unlisted attribute by which `unmount` knows whom to wait for. */
 #define DAEMON_ATTRIBUTE "user.ckptfs.daemon"
 
+/* A file that exists only as a write in progress: a missing state, or a writer's temporary file. */
+enum phantom { PHANTOM_NOT, PHANTOM_PENDING, PHANTOM_TEMPORARY };
+
 /* All its fields are under the server's lock. */
 struct inode {
     char *path;
@@ -26,9 +29,11 @@ struct inode {
     int64_t cached_time; /* of the version that the page cache may hold */
     struct node export;  /* of an export's file: the version that it stands for; else it has no scene */
 
-    struct stage *stage;                                              /* a write in progress */
-    enum { PHANTOM_NOT, PHANTOM_PENDING, PHANTOM_TEMPORARY } phantom; /* it exists only as that write */
+    struct stage *stage; /* a write in progress */
+    enum phantom phantom;
 };
+
+typedef VEC(struct inode *) inodes;
 
 struct handle {
     struct inode *inode;
@@ -57,7 +62,7 @@ struct server {
     struct inode root, *newest;
     struct handle *newest_handle;
     struct map by_path;
-    VEC(struct inode *) phantoms, open_files;
+    inodes phantoms, open_files;
     /* The last few files that a process is about to create with O_EXCL, and so must go on not seeing. */
     struct promise {
         pid_t pid;
@@ -88,7 +93,7 @@ char *inode_path(struct server *server, fuse_ino_t number, const char *name) NEV
 struct inode *inode_for_locked(struct server *server, const char *path, uint64_t incarnation);
 void inode_unlist_locked(struct server *server, struct inode *inode);
 void inode_rename_locked(struct server *server, struct inode *inode, const char *path);
-void inode_set_phantom_locked(struct server *server, struct inode *inode, int phantom);
+void inode_set_phantom_locked(struct server *server, struct inode *inode, enum phantom phantom);
 void inode_count_open_locked(struct server *server, struct inode *inode, int change);
 /* Frees it if nothing refers to it. */
 void inode_settle_locked(struct server *server, struct inode *inode);

@@ -57,7 +57,7 @@ void *watch(void *argument)
         bool idle = server->open_files.count == 0;
         pthread_mutex_unlock(&server->lock);
         int64_t latest = idle ? seen : latest_change(server);
-        VEC(struct inode *) open = {0};
+        inodes open = {0};
         pthread_mutex_lock(&server->lock);
         for (size_t i = 0; (latest != seen || round != server->answered) && i < server->open_files.count; i++)
             if (!server->open_files.at[i]->export.scene && server->open_files.at[i]->cached_time)

@@ -81,8 +81,8 @@ void close_writer(struct server *server, struct handle *handle)
 }
 
 /* NULL, with an error, unless the name is a tensor's that can be written or a temporary one where those are. */
-static struct stage *stage_for_new_file(struct server *server, const char *path, int *phantom, uint64_t *incarnation,
-                                        struct error *err)
+static struct stage *stage_for_new_file(struct server *server, const char *path, enum phantom *phantom,
+                                        uint64_t *incarnation, struct error *err)
 {
     struct node node = {0};
     char *folder = path_parent(path);
@@ -110,7 +110,7 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
     struct fuse_entry_param entry = {0};
     struct error err;
     uint64_t incarnation;
-    int phantom;
+    enum phantom phantom;
     char *path = inode_path(server, parent, name);
     struct stage *stage = stage_for_new_file(server, path, &phantom, &incarnation, &err);
     if (!stage) {

@@ -41,7 +41,8 @@ static void move_piece(struct ds *ds, struct tensor *whole, const struct piece *
     int ndim = whole->shape.ndim;
     uint32_t copy = (uint32_t)move->copy * (uint32_t)ds->slice_count + piece->copy;
     struct box box = piece_box(piece, ndim), blocks[MAX_RANGE_BOXES], target = box_of(move->to, box.size, ndim);
-    if (memcmp(&box, &move->from, sizeof box) == 0 &&
+    size_t bytes = (size_t)ndim * sizeof(int64_t);
+    if (memcmp(box.start, move->from.start, bytes) == 0 && memcmp(box.size, move->from.size, bytes) == 0 &&
         box_fits(&target, &whole->shape)) { /* it stays as it was stored */
         struct piece *moved = tensor_add_piece(whole, &ds->saved->arena, &target, piece->source, piece->rank);
         moved->flat_start = piece->flat_start;

@@ -191,29 +191,35 @@ static bool same_step(const struct ds_flat *a, const struct ds_flat *b)
     return a->value || b->value ? json_equal(a->value, b->value) : a->array.crc == b->array.crc;
 }
 
+static bool is_step(const struct ds_flat *flat)
+{
+    return text_is(flat->state, "step") && !flat->array.lost;
+}
+
 /* All ranks step together, so a file with another count is from another save. */
 static void check_steps(struct ds *ds, const struct ds_buffer *buffer)
 {
-    const struct ds_flat *leader = NULL;
+    const struct ds_flat *leader = NULL; /* the majority's, if there is one */
     size_t lead = 0, votes = 0, total = 0;
-    for (int round = 0; round < 3; round++) {
-        vec_each (flat, &buffer->flats) {
-            if (!text_is(flat->state, "step") || flat->array.lost)
-                continue;
-            if (round == 0) {
-                leader = lead ? leader : flat;
-                lead = same_step(leader, flat) ? lead + 1 : lead - 1;
-                total++;
-            } else if (round == 1) {
-                votes += same_step(leader, flat);
-            } else if (!same_step(leader, flat)) {
-                if (2 * votes > total)
-                    file_condemn(flat->file, "has another step count than its neighbours, so it is from another save");
-                problems_add(ds->saved->problems, PROBLEM_DAMAGE,
-                             "%s: has another step count than %s; they are from different saves", flat->file->name,
-                             leader->file->name);
-            }
-        }
+    vec_each (flat, &buffer->flats) {
+        if (!is_step(flat))
+            continue;
+        leader = lead && leader ? leader : flat;
+        lead = same_step(leader, flat) ? lead + 1 : lead - 1;
+        total++;
+    }
+    if (!leader)
+        return;
+    vec_each (flat, &buffer->flats)
+        votes += is_step(flat) && same_step(leader, flat);
+    vec_each (flat, &buffer->flats) {
+        if (!is_step(flat) || same_step(leader, flat))
+            continue;
+        if (2 * votes > total)
+            file_condemn(flat->file, "has another step count than its neighbours, so it is from another save");
+        problems_add(ds->saved->problems, PROBLEM_DAMAGE,
+                     "%s: has another step count than %s; they are from different saves", flat->file->name,
+                     leader->file->name);
     }
 }
 
