@@ -24,14 +24,15 @@ static struct {
     size_t threads, idle, queued;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
-static size_t chosen_count;
+static atomic_size_t chosen_count;
 
 size_t threads_count(void)
 {
     cpu_set_t cpus;
     if (chosen_count)
         return chosen_count;
-    return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? min_u64((size_t)CPU_COUNT(&cpus), MOST_THREADS) : 1;
+    chosen_count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? min_u64((size_t)CPU_COUNT(&cpus), MOST_THREADS) : 1;
+    return chosen_count;
 }
 
 void threads_set_count(size_t count)

@@ -6,17 +6,21 @@
 
 enum { BLOCK_BYTES = 256 << 10 };
 
+static int write_parts(void *unused, const struct iovec *parts, int count, struct error *err)
+{
+    (void)unused;
+    for (int i = 0; i < count; i++)
+        if (disk_write(STDOUT_FILENO, parts[i].iov_base, parts[i].iov_len, -1, "to standard output", err) < 0)
+            return -1;
+    return 0;
+}
+
 static int write_out(struct reader *reader, struct error *err)
 {
-    char *block = xmalloc(BLOCK_BYTES);
-    ssize_t count = 1;
-    for (uint64_t at = 0; count > 0; at += (uint64_t)count) {
-        count = reader_read(reader, at, BLOCK_BYTES, block, err);
-        if (count > 0 && disk_write(STDOUT_FILENO, block, (size_t)count, -1, "to standard output", err) < 0)
-            count = -1;
-    }
-    free(block);
-    return (int)count;
+    for (uint64_t at = 0; at < reader->file->size; at += BLOCK_BYTES)
+        if (reader_read(reader, at, BLOCK_BYTES, write_parts, NULL, err) < 0)
+            return -1;
+    return 0;
 }
 
 static int run(struct invocation *call, struct error *err)

@@ -278,7 +278,7 @@ void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
     const struct catalog *own = view->snapshot->catalog, *like = export->options->like;
     struct chooser chooser = {export, plan, own, like ? like : own->dcp_keys.count ? own : NULL};
     read_layout(&chooser);
-    bool keep_groups = chooser.layout == own && json_equal(view->groups, json_object_get(own->facts, "groups"));
+    bool keep_groups = !like && own->dcp_keys.count && json_equal(view->groups, json_object_get(own->facts, "groups"));
     vec_each (key, &own->dcp_keys)
         keep_groups = keep_groups && !(use_of(own, key) == USE_WHOLE_OPTIMIZER && has_states(view));
     vec_each (member, &view->members)

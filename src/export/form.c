@@ -95,8 +95,8 @@ static int read_torch(struct window window, struct array *array, struct source *
 int form_read(enum form form, struct window window, const struct region *like, struct tensor *value,
               struct arena *arena, struct error *err)
 {
-    struct array array;
-    struct source source;
+    struct array array = {0};
+    struct source source = {0};
     struct shape shape = region_shape(like);
     int rc = 0;
     if (form == FORM_NPY)

@@ -154,36 +154,47 @@ static struct reader *current_reader(struct server *server, struct handle *handl
     return reader;
 }
 
-static ssize_t read_handle(struct server *server, struct handle *handle, uint64_t offset, size_t size, char *bytes,
-                           struct error *err)
+static int reply_with(void *request, const struct iovec *parts, int count, struct error *err)
 {
-    if (handle->stage)
-        return stage_read(handle->stage, offset, size, bytes, err);
-    ssize_t count = -1;
-    for (int tries = 0; count < 0 && tries < 3; tries++) { /* a value's file may go just as a newer one replaces it */
+    (void)err;
+    fuse_reply_iov(request, parts, count);
+    return 0;
+}
+
+static int read_staged(fuse_req_t request, struct stage *stage, uint64_t offset, size_t size)
+{
+    struct error err;
+    char *bytes = xmalloc(size);
+    ssize_t count = stage_read(stage, offset, size, bytes, &err);
+    if (count >= 0)
+        fuse_reply_buf(request, bytes, (size_t)count);
+    free(bytes);
+    return count < 0 ? -1 : 0;
+}
+
+static int read_stored(fuse_req_t request, struct handle *handle, uint64_t offset, size_t size)
+{
+    struct server *server = server_of(request);
+    struct error err;
+    for (int tries = 0;; tries++) { /* a value's file may go just as a newer one replaces it */
         struct reader *reader = current_reader(server, handle, tries > 0);
         bool is_last = tries == 2 || !handle->follows || !reader->node.slot->member->source->changed_ns;
-        count = reader_read(reader, offset, size, bytes, err);
-        if (count < 0 && is_last)
-            node_note(&reader->node, handle->follows ? NULL : handle->path, err->text);
+        int rc = reader_read(reader, offset, size, reply_with, request, &err);
+        if (rc < 0 && is_last)
+            node_note(&reader->node, handle->follows ? NULL : handle->path, err.text);
         reader_drop(reader);
-        if (is_last)
-            break;
+        if (rc == 0 || is_last)
+            return rc;
     }
-    return count;
 }
 
 static void on_read(fuse_req_t request, fuse_ino_t number, size_t size, off_t offset, struct fuse_file_info *info)
 {
     (void)number;
-    struct error err;
-    char *bytes = xmalloc(size);
-    ssize_t count = read_handle(server_of(request), handle_of(info), (uint64_t)offset, size, bytes, &err);
-    if (count < 0)
+    struct handle *handle = handle_of(info);
+    if ((handle->stage ? read_staged(request, handle->stage, (uint64_t)offset, size)
+                       : read_stored(request, handle, (uint64_t)offset, size)) < 0)
         fuse_reply_err(request, EIO); /* never a short count, which the kernel would fill with zeros */
-    else
-        fuse_reply_buf(request, bytes, (size_t)count);
-    free(bytes);
 }
 
 static void add_phantoms(struct server *server, struct handle *listing)

@@ -4,6 +4,7 @@
 
 #define BLOCK_BYTES MiB
 enum { MOST_BLOCKS = 40 }; /* for all readers together */
+enum { NEAR_BLOCKS = 4 };  /* ahead of one reader, on quick storage */
 
 static atomic_int blocks_in_use;
 
@@ -27,11 +28,11 @@ struct reader *reader_hold(struct reader *reader)
 
 static void free_block(struct ahead_block *block)
 {
-    if (block->state != BLOCK_READY && block->state != BLOCK_FAILED)
+    if ((block->state != BLOCK_READY && block->state != BLOCK_FAILED) || block->borrowers)
         return;
     free(block->bytes);
     block->state = BLOCK_SPENT;
-    block->reader->held--;
+
     blocks_in_use--;
 }
 
@@ -68,11 +69,10 @@ static void load_block(void *argument)
 
 /* Loaders look at the end of an item before its start, so a block that has not been read stays until it is far behind,
  * and one that has been read is not fetched again. */
-static void start_blocks(struct reader *reader, uint64_t offset)
+static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
 {
     uint64_t first = offset / BLOCK_BYTES;
-    for (uint64_t number = first; number < first + AHEAD_BLOCKS && number * BLOCK_BYTES < reader->file->size;
-         number++) {
+    for (uint64_t number = first; number < first + count && number * BLOCK_BYTES < reader->file->size; number++) {
         struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
         if (block->number + AHEAD_BLOCKS < first || block->number >= first + 2 * (uint64_t)AHEAD_BLOCKS)
             free_block(block);
@@ -80,55 +80,78 @@ static void start_blocks(struct reader *reader, uint64_t offset)
         if (!available || blocks_in_use >= MOST_BLOCKS)
             continue;
         blocks_in_use++;
-        reader->held++;
+
         size_t length = min_u64(BLOCK_BYTES, reader->file->size - number * BLOCK_BYTES);
         size_t behind = number == first ? offset % BLOCK_BYTES : 0;
-        *block = (struct ahead_block){reader, number, xmalloc(length), behind, length - behind, BLOCK_LOADING};
+        *block = (struct ahead_block){reader, number, xmalloc(length), behind, length - behind, 0, BLOCK_LOADING};
         if (threads_submit(load_block, block) < 0)
             block->state = BLOCK_FAILED;
     }
 }
 
-/* Returns how many bytes, from the start of the range, the blocks had. */
-static size_t take_from_blocks(struct reader *reader, uint64_t offset, size_t length, char *out, bool read_ahead)
+static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
 {
-    size_t done = 0;
-    pthread_mutex_lock(&reader->lock);
-    if (read_ahead)
-        start_blocks(reader, offset);
-    while (done < length) {
-        uint64_t at = offset + done, number = at / BLOCK_BYTES;
-        struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
-        while (block->number == number && block->state == BLOCK_LOADING)
-            pthread_cond_wait(&reader->arrived, &reader->lock);
-        if (block->number == number && block->state == BLOCK_FAILED)
-            free_block(block);
-        if (block->number != number || block->state != BLOCK_READY || at % BLOCK_BYTES < block->first)
-            break;
-        size_t taken = min_u64(length - done, BLOCK_BYTES - at % BLOCK_BYTES);
-        memcpy(out + done, block->bytes + at % BLOCK_BYTES, taken);
-        done += taken;
-        block->unread -= min_u64(taken, block->unread);
-        if (block->unread == 0)
-            free_block(block);
-    }
-    pthread_mutex_unlock(&reader->lock);
-    return done;
+    enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* a glance at a header starts nothing */
+    bool in_order = offset + BLOCK_BYTES >= reader->expected && offset <= reader->expected + BLOCK_BYTES;
+    reader->streak = (in_order ? reader->streak : 0) + length;
+    reader->expected = offset + length;
+    if (in_order && reader->streak >= SLOW_STREAK && storage_is_slow())
+        start_blocks(reader, offset, AHEAD_BLOCKS);
+    else if (in_order && reader->streak >= QUICK_STREAK && storage_width() > 1)
+        start_blocks(reader, offset + length, NEAR_BLOCKS);
 }
 
-ssize_t reader_read(struct reader *reader, uint64_t offset, size_t length, void *out, struct error *err)
+/* NULL unless a block has the byte at `offset`. */
+static struct ahead_block *borrow(struct reader *reader, uint64_t offset)
 {
-    enum { IN_EARNEST = 64 << 10 }; /* a glance at a header starts nothing */
-    if (offset >= reader->file->size)
-        return 0;
-    length = min_u64(length, reader->file->size - offset);
-    uint64_t expected = atomic_exchange(&reader->expected, offset + length);
-    bool in_order =
-        offset + BLOCK_BYTES >= expected && offset <= expected + BLOCK_BYTES && offset + length >= IN_EARNEST;
-    bool read_ahead = in_order && storage_is_slow();
-    size_t done = read_ahead || reader->held ? take_from_blocks(reader, offset, length, out, read_ahead) : 0;
-    if (done == length || vfile_read(reader->file, offset + done, length - done, (char *)out + done, err) == 0)
-        return (ssize_t)length;
-    err->code = EIO;
-    return -1;
+    uint64_t number = offset / BLOCK_BYTES;
+    struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
+    while (block->number == number && block->state == BLOCK_LOADING && offset % BLOCK_BYTES >= block->first)
+        pthread_cond_wait(&reader->arrived, &reader->lock);
+    if (block->number == number && block->state == BLOCK_FAILED)
+        free_block(block);
+    if (block->number != number || block->state != BLOCK_READY || offset % BLOCK_BYTES < block->first)
+        return NULL;
+    block->borrowers++;
+    return block;
+}
+
+static void give_back(struct ahead_block *block, size_t taken)
+{
+    block->borrowers--;
+    block->unread -= min_u64(taken, block->unread);
+    if (block->unread == 0)
+        free_block(block);
+}
+
+int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
+                struct error *err)
+{
+    length = offset < reader->file->size ? min_u64(length, reader->file->size - offset) : 0;
+    size_t head = min_u64(length, BLOCK_BYTES - offset % BLOCK_BYTES);
+    struct iovec parts[2] = {{NULL, head}, {NULL, length - head}};
+    struct ahead_block *blocks[2] = {NULL, NULL};
+    const uint64_t starts[2] = {offset, offset + head};
+    pthread_mutex_lock(&reader->lock);
+    look_ahead(reader, offset, length);
+    for (int i = 0; i < 2; i++)
+        blocks[i] = parts[i].iov_len && parts[i].iov_len <= BLOCK_BYTES ? borrow(reader, starts[i]) : NULL;
+    pthread_mutex_unlock(&reader->lock);
+
+    int rc = 0;
+    for (int i = 0; i < 2; i++) {
+        parts[i].iov_base = blocks[i] ? blocks[i]->bytes + starts[i] % BLOCK_BYTES : xmalloc(parts[i].iov_len);
+        if (!blocks[i] && rc == 0 && parts[i].iov_len)
+            rc = vfile_read(reader->file, starts[i], parts[i].iov_len, parts[i].iov_base, err);
+    }
+    rc = rc < 0 ? rc : deliver(context, parts, parts[1].iov_len ? 2 : 1, err);
+    pthread_mutex_lock(&reader->lock);
+    for (int i = 0; i < 2; i++) {
+        if (blocks[i])
+            give_back(blocks[i], parts[i].iov_len);
+        else
+            free(parts[i].iov_base);
+    }
+    pthread_mutex_unlock(&reader->lock);
+    return rc;
 }

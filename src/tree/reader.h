@@ -1,5 +1,5 @@
-/* An open file of the tree. Where storage is slow to answer and the file is read in order, it keeps the blocks
- * ahead of the reader in flight. Safe from any thread. */
+/* An open file of the tree. While it is read in order, the blocks ahead are gathered on other threads: a few, so
+ * that gathering overlaps delivery, or many where storage is slow to answer. Safe from any thread. */
 #pragma once
 
 #include "tree/tree.h"
@@ -13,13 +13,13 @@ struct reader {
 
     pthread_mutex_t lock;
     pthread_cond_t arrived;
-    _Atomic uint64_t expected; /* where a reader in order would go on */
-    atomic_int held;
+    uint64_t expected, streak; /* where a reader in order would go on, and how far it has come so */
     struct ahead_block {
         struct reader *reader;
         uint64_t number;
         char *bytes;
         size_t first, unread; /* the reader was already past what comes before `first` */
+        int borrowers;
         enum { BLOCK_FREE, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED, BLOCK_SPENT } state;
     } blocks[AHEAD_BLOCKS];
 };
@@ -29,5 +29,9 @@ struct reader *reader_open(struct node *node, const char *path) NEVER_NULL;
 struct reader *reader_hold(struct reader *reader);
 void reader_drop(struct reader *reader);
 
-/* Reads in full, up to the end of the file, and returns the count. */
-ssize_t reader_read(struct reader *reader, uint64_t offset, size_t length, void *out, struct error *err);
+/* Is given the bytes, in one or two parts, which are valid only during the call. */
+typedef int reader_delivery(void *context, const struct iovec *parts, int count, struct error *err);
+
+/* Reads in full, up to the end of the file, and delivers once; or fails without delivering. */
+int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
+                struct error *err);
