@@ -13,6 +13,9 @@ static int check_point(const char *point, struct error *err)
         return fail(err, EBUSY,
                     "%s: already has a ckptfs mount, live or left by one that was killed; `ckptfs unmount` clears it",
                     point);
+    if (mount_reads_within(point)) /* two daemons could wait for each other */
+        return fail(err, EBUSY,
+                    "%s: a mount there would cover a checkpoint that is mounted; choose another mount point", point);
     if (stat(point, &status) < 0)
         return errno == ENOENT ? fail(err, ENOENT, "%s: the mount point does not exist; make it with mkdir", point)
                                : fail_errno(err, "%s", point);

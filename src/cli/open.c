@@ -1,4 +1,5 @@
 /* Opens what a command names, and picks tensors by its globs. */
+#include "base/disk.h"
 #include "cli/cli.h"
 
 static int open_like(struct invocation *call, struct error *err)
@@ -17,6 +18,13 @@ static int open_like(struct invocation *call, struct error *err)
 
 struct tree *open_tree(struct invocation *call, const char *path, struct error *err)
 {
+    char *resolved = path_resolve(path);
+    bool is_mount = mount_is_ours(resolved);
+    free(resolved);
+    if (is_mount) {
+        error_set(err, EINVAL, "%s: is a ckptfs mount; give the checkpoint that it shows, or one of its exports", path);
+        return NULL;
+    }
     struct meter meter;
     meter_start(&meter, "indexing");
     struct tree *tree =

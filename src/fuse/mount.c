@@ -180,6 +180,17 @@ bool mount_is_ours(const char *point)
     return ours;
 }
 
+bool mount_reads_within(const char *folder)
+{
+    FILE *table = setmntent("/proc/self/mounts", "re");
+    bool found = false;
+    for (const struct mntent *entry; table && !found && (entry = getmntent(table));)
+        found = text_is(entry->mnt_type, "fuse.ckptfs") && path_is_within(entry->mnt_fsname, folder);
+    if (table)
+        endmntent(table);
+    return found;
+}
+
 static bool run_fusermount(const char *point, bool lazily)
 {
     char *const words[] = {"fusermount3", lazily ? "-uqz" : "-uq", "--", (char *)point, NULL};

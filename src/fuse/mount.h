@@ -19,4 +19,6 @@ int mount_serve(struct tree *tree, const struct mount_options *options, struct e
 int mount_remove(const char *point, struct error *err);
 /* Whether ckptfs is mounted on this resolved path. */
 bool mount_is_ours(const char *point);
+/* Whether some ckptfs mount reads a checkpoint at or below this resolved path. */
+bool mount_reads_within(const char *folder);
 const char *mount_library_version(void);

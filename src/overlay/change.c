@@ -310,6 +310,18 @@ static void keep_reals(json_t *now, const json_t *before)
     }
 }
 
+/* YAML reads 3e-4 as text, which a trainer would only notice at its first step. */
+static int check_numbers(const json_t *group, const json_t *before, struct error *err)
+{
+    const char *key;
+    const json_t *option;
+    json_object_foreach ((json_t *)group, key, option) {
+        if (json_is_string(option) && json_is_number(json_object_get(before, key)))
+            return fail(err, EINVAL, "`%s` must be a number, without quotes", key);
+    }
+    return 0;
+}
+
 static int check_groups(const struct snapshot *snapshot, const json_t *groups, struct error *err)
 {
     struct map seen = {0};
@@ -319,6 +331,7 @@ static int check_groups(const struct snapshot *snapshot, const json_t *groups, s
     json_array_foreach (groups, g, group) {
         if (rc == 0 && !json_is_array(json_object_get(group, "params")))
             rc = fail(err, EINVAL, "group %zu has no list of `params`", g);
+        rc = rc < 0 ? rc : check_numbers(group, json_array_get(snapshot->groups, 0), err);
         json_array_foreach (json_object_get(group, "params"), i, name) {
             const char *fqn = json_string_value(name);
             if (rc == 0 && (!fqn || (!snapshot_weight(snapshot, fqn) && !map_get(&snapshot->by_fqn, fqn))))

@@ -211,7 +211,7 @@ static int write_files(struct copier *copier, struct error *err)
 
 static int already_there(const char *destination, struct error *err)
 {
-    return fail(err, EEXIST, "%s: already exists, and is never written over; remove it or choose another name",
+    return fail(err, EEXIST, "%s: already exists, and is never written over; name a path that does not exist yet",
                 destination);
 }
 

@@ -53,6 +53,18 @@ options() {
 	says file 'folder|directory'
 }
 
+@test "swapped operands cannot mount a tree over its own checkpoint" {
+	mkdir -p case mnt
+	copy_case "$FSDP" case/ckpt
+	ckptfs mount case/ckpt mnt
+	refused ckptfs mount mnt case/ckpt
+	says case/ckpt cover
+	refused ckptfs mount mnt/export/dcp case
+	says case cover
+	refused ckptfs ls mnt
+	says mnt 'is a ckptfs mount'
+}
+
 @test "a mount point that would cover the checkpoint or the overlay is refused" {
 	copy_case "$FSDP" mnt/ckpt
 	refused ckptfs mount mnt/ckpt mnt

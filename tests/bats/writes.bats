@@ -216,7 +216,8 @@ for rank in range(6): npy(f"{rank}.npy", T([5, 6]).box([0, rank], [5, 1]))'
 	echo '[{"lr": ' >cut.json
 	jq '.[0].params += ["nothing"]' before.json >unknown.json
 	jq '. + [.[0]]' before.json >twice.json
-	for file in cut unknown twice; do
+	jq '.[0].lr = "3e-4"' before.json >text.json
+	for file in text cut unknown twice; do
 		fails cp $file.json mnt/param_groups.json
 		wait_until cmp -s mnt/param_groups.json before.json
 	done
