@@ -152,6 +152,7 @@ int box_split_range(const struct box *box, int64_t first, int64_t count, struct 
         box_locate(box, first, part->start);
         for (int outer = 0; outer < axis; outer++)
             part->size[outer] = 1;
+        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): ndim is not negative */
         part->size[axis] = min_i64(count / strides[axis], box->start[axis] + box->size[axis] - part->start[axis]);
         first += part->size[axis] * strides[axis];
         count -= part->size[axis] * strides[axis];
@@ -176,6 +177,7 @@ void boxes_subtract(boxes *list, const struct box *taken)
         struct box rest = list->at[i];
         list->at[i] = list->at[--list->count];
         for (int axis = 0; axis < rest.ndim; axis++) {
+            /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): shared has the axes of rest */
             add_slab(list, rest, axis, rest.start[axis], shared.start[axis]);
             add_slab(list, rest, axis, shared.start[axis] + shared.size[axis], rest.start[axis] + rest.size[axis]);
             rest.start[axis] = shared.start[axis];

@@ -54,6 +54,7 @@ static void write_json(const struct table *table, struct buffer *out)
 static const char *cell_at(const struct table *table, size_t i, enum table_style style, char rounded[32])
 {
     const char *cell = i < table->width ? table->columns[i].name : table->cells.at[i - table->width];
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a table has columns */
     if (style != TABLE_ALIGNED || i < table->width || table->columns[i % table->width].type != COLUMN_NUMBER ||
         !strchr(cell, '.'))
         return cell;

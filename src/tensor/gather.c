@@ -36,6 +36,7 @@ static int read_item_header(const struct tensor *tensor, const struct piece *pie
         rc = torchsave_array(&save, save.root, array, err);
     torchsave_close(&save);
     struct shape wanted = shape_of(piece->size, tensor->shape.ndim);
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the array is set unless rc < 0 */
     if (rc < 0 || (array->dtype == tensor->dtype && shape_equal(&array->shape, &wanted)))
         return rc;
     /* A whole item of another shape is no flipped bit, so the items that happen to fit are not ours either. */

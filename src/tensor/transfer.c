@@ -153,6 +153,7 @@ static int read_block(struct reading *reading, struct transfer *t, uint64_t offs
     bool inner_is_run = inner->from == size && inner->to == size;
     if (one_run && !reading->fixes && inner_is_run && (inner->size * size >= VECTOR_RUN || inner->size * size == span))
         return read_in_place(reading, t, offset, to);
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): run divides useful */
     bool dense = span <= useful + useful / 16 || (run < LONE_RUN && span / (useful / run) <= CHEAP_GAP);
     if (dense && span <= SCRATCH_BYTES)
         return read_and_scatter(reading, *t, offset, (size_t)span, to);

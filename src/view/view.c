@@ -60,7 +60,7 @@ static struct member make_member(struct view *view, const struct entry *entry)
                             .form = FORM_UNKNOWN, .split_axis = -1};
     if (entry->tensor)
         member.whole = region_whole(member.source->tensor);
-    if (entry->role == ROLE_EXTRA)
+    if (entry->role == ROLE_EXTRA || !entry->tensor)
         return member;
     member.fqn = renamed(view, entry->fqn);
     if (member.fqn != entry->fqn)

@@ -316,7 +316,7 @@ static int cut_buffer(struct cutter *cutter, const struct map *per_rank, struct 
     enum { MOST_STATES = 256 };
     struct ds *ds = cutter->ds;
     struct ds_buffer *buffer = cutter->buffer;
-    if (!buffer->flats.count)
+    if (!buffer->flats.count) /* NOLINT(clang-analyzer-core.NullDereference): a vector with items has storage */
         return 0;
     const char *obstacle = prepare(cutter, per_rank);
     if (obstacle && shape_count(&buffer->flats.at[0].array.shape) > 0) {
