@@ -30,14 +30,19 @@ void *xcalloc(size_t count, size_t size)
     return present(calloc(count ? count : 1, size));
 }
 
-void *xrealloc(void *old, size_t count, size_t size)
+void *try_realloc(void *old, size_t count, size_t size)
 {
     enum { PAGE = 4096, HUGE_ENOUGH = 16 << 20 };
-    char *memory = present(reallocarray(old, count ? count : 1, size));
+    char *memory = reallocarray(old, count ? count : 1, size);
     size_t lead = (uintptr_t)memory % PAGE;
-    if (count * size >= HUGE_ENOUGH) /* a large pickle otherwise spends a third of its time in page faults */
+    if (memory && count * size >= HUGE_ENOUGH) /* a large pickle otherwise spends a third of its time in page faults */
         madvise(memory - lead, lead + count * size, MADV_HUGEPAGE);
     return memory;
+}
+
+void *xrealloc(void *old, size_t count, size_t size)
+{
+    return present(try_realloc(old, count, size));
 }
 
 char *xstrdup(const char *text)

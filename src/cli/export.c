@@ -51,6 +51,10 @@ static int copy(struct invocation *call, struct node *node, struct copy_options 
     if (rc == 0)
         say("part %lld of %lld is written; %s appears when all are", (long long)options->part,
             (long long)options->parts, call->operands.at[2]);
+    if (rc == 0 && tree_copy_attempts(call->operands.at[2]) > 1)
+        say("other parts for %s were written from another checkpoint, PATH, N or overlay state, and will not complete "
+            "this one; run every part alike, and remove the hidden folders .*.tmp.ckptfs-* that are left over",
+            call->operands.at[2]);
     scene_drop(scene);
     return rc < 0 ? -1 : 0;
 }

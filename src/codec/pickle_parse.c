@@ -53,6 +53,16 @@ __attribute__((cold)) static uint32_t refuse(struct parser *p, const char *why)
     return REF_ABSENT;
 }
 
+/* Unlike damage, this ends the whole reading: the file may be sound, and must not be indexed as lost. */
+__attribute__((cold)) static uint32_t pass_limit(struct parser *p, const char *why)
+{
+    bool is_first = !p->failed;
+    refuse(p, why);
+    if (is_first)
+        p->err->code = PAST_LIMIT;
+    return REF_ABSENT;
+}
+
 static void refill(struct parser *p)
 {
     size_t kept = (size_t)(p->end - p->at);
@@ -105,12 +115,16 @@ static char *take_line(struct parser *p)
 __attribute__((cold)) static bool grow_heap(struct parser *p, size_t words)
 {
     const size_t most = MAX_PICKLE_MEMORY / sizeof(uint32_t);
-    if (words > most - p->heap.used) {
-        refuse(p, "holds more objects than the limit of 4 GiB allows");
+    size_t capacity = min_u64(p->heap.used + words + p->heap.capacity / 2 + 256, most);
+    bool allowed = words <= most - p->heap.used;
+    uint32_t *grown = allowed ? try_realloc(p->heap.words, capacity, sizeof *grown) : NULL;
+    if (!grown) {
+        pass_limit(p, allowed ? "holds more objects than this process has memory for; raise `ulimit -v`"
+                              : "holds more objects than the limit of 4 GiB allows");
         return false;
     }
-    p->heap.capacity = min_u64(p->heap.used + words + p->heap.capacity / 2 + 256, most);
-    p->heap.words = xrealloc(p->heap.words, p->heap.capacity, sizeof(uint32_t));
+    p->heap.capacity = capacity;
+    p->heap.words = grown;
     return true;
 }
 

@@ -38,7 +38,6 @@ struct dcp {
     const struct unit *unit;
     struct part *part;
     struct file *metadata;
-    uint64_t chunk_budget;
     struct map keys, files_by_name;
     VEC(struct key *) key_list;
     VEC(struct data_file *) files;
@@ -118,12 +117,6 @@ static int read_chunks(struct dcp *dcp, struct key *key, struct value chunks, st
 {
     struct tensor *tensor = key->tensor;
     size_t count = value_length(chunks);
-    if (saved_check_size(dcp->saved, count, dcp->metadata->name, err) < 0)
-        return -1;
-    if (count > dcp->chunk_budget) /* a real chunk takes dozens of bytes to describe */
-        return fail(err, PAST_LIMIT, "%s: its shared references expand past the limit of one chunk for each byte",
-                    dcp->metadata->name);
-    dcp->chunk_budget -= count;
     dcp->saved->piece_count += count;
     key->first = tensor->pieces.count;
     key->sorted = false;
@@ -292,12 +285,30 @@ static int read_storage(struct dcp *dcp, struct value index, struct value info, 
     return 0;
 }
 
+static int check_counts(const struct dcp *dcp, struct value descriptions, struct error *err)
+{
+    const char *name = dcp->metadata->name;
+    size_t chunks = 0;
+    if (saved_check_keys(value_length(descriptions), name, err) < 0)
+        return -1;
+    for (size_t i = 0; i < value_length(descriptions); i++)
+        chunks += value_length(value_field(value_at(descriptions, i), "chunks"));
+    if (saved_check_size(dcp->saved, chunks, name, err) < 0)
+        return -1;
+    if (chunks > window_whole(dcp->metadata).length) /* a real chunk takes dozens of bytes to describe */
+        return fail(err, PAST_LIMIT, "%s: its shared references expand past the limit of one chunk for each byte",
+                    name);
+    return 0;
+}
+
 static int read_tables(struct dcp *dcp, struct value root, struct error *err)
 {
     struct value paths = value_field(root, "planner_data"), storage = value_field(root, "storage_data");
     struct value descriptions = value_field(root, "state_dict_metadata");
     if (!value_is_dict(descriptions) || !value_is_dict(storage))
         return fail(err, EINVAL, "%s: is a pickle, but not DCP's metadata", dcp->metadata->name);
+    if (check_counts(dcp, descriptions, err) < 0)
+        return -1;
     /* planner_data goes first: it alone keeps the state dict's order. */
     for (size_t i = 0, known = value_length(paths); i < known + value_length(descriptions); i++) {
         const char *name = value_string(i < known ? value_key(paths, i) : value_key(descriptions, i - known));
@@ -321,7 +332,6 @@ static int read_metadata(struct dcp *dcp, const char *name, bool *parsed, struct
     dcp->metadata = fileset_add(dcp->saved->files, dcp->unit->folder, name);
     struct pickle *pickle = pickle_parse(window_whole(dcp->metadata), err);
     *parsed = pickle != NULL;
-    dcp->chunk_budget = window_whole(dcp->metadata).length;
     int rc = pickle ? read_tables(dcp, pickle_root(pickle), err) : sniff_explain(window_whole(dcp->metadata), err);
     pickle_free(pickle);
     return rc;
@@ -345,7 +355,7 @@ static int read_all_metadata(struct dcp *dcp, const struct listing *listing, str
         any |= text_scan(*name, "__#.metadata", numbers);
     for (int64_t rank = 0; any && rank < ranks; rank++) {
         int rc = read_metadata(dcp, arena_format(&saved->arena, "__%" PRId64 ".metadata", rank), &parsed, err);
-        if (rc < 0 && parsed)
+        if (rc < 0 && (parsed || err->code == PAST_LIMIT))
             return -1;
         if (rc < 0)
             saved_note_loss(saved, err);

@@ -8,6 +8,8 @@ static int (*const READERS[])(struct saved *, const struct unit *, struct error 
     [UNIT_JSON] = read_json,
 };
 
+static const char *const DEEPSPEED_RANK_FILES[] = {"*_model_states.pt", "*_optim_states.pt", NULL};
+
 /* An index has read it already. */
 static bool is_taken(const struct saved *saved, const struct unit *unit)
 {
@@ -58,6 +60,10 @@ int format_read(const struct location *location, struct saved *saved, struct err
         }
     }
     units_free(&found);
+    if (location->only && text_matches_any(location->only, DEEPSPEED_RANK_FILES))
+        problems_add(saved->problems, PROBLEM_NOTE,
+                     "%s: is one rank's file of a DeepSpeed checkpoint; give its folder to see whole tensors",
+                     location->only);
     saved->format = saved->by_colossalai ? "colossalai" : saved->format;
     saved_sort_parts(saved);
     return rc < 0 ? -1 : check_usable(location, saved, err);

@@ -99,10 +99,17 @@ void saved_note_loss(struct saved *saved, const struct error *err)
     problems_add(saved->problems, PROBLEM_DAMAGE, "%s", err->text);
 }
 
+int saved_check_keys(size_t count, const char *file, struct error *err)
+{
+    if (count > MAX_ITEMS)
+        return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu keys", file, MAX_ITEMS);
+    return 0;
+}
+
 int saved_check_size(const struct saved *saved, size_t more_pieces, const char *file, struct error *err)
 {
-    if (saved->items.count > MAX_ITEMS)
-        return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu keys", file, MAX_ITEMS);
+    if (saved_check_keys(saved->items.count, file, err) < 0)
+        return -1;
     if (more_pieces > MAX_PIECES || saved->piece_count + more_pieces > MAX_PIECES)
         return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu shards", file, MAX_PIECES);
     return 0;

@@ -82,6 +82,8 @@ struct tensor *saved_new_tensor(struct saved *saved, enum dtype dtype, const str
 struct tensor *saved_tensor_of(struct saved *saved, const struct array *array, int rank);
 /* Records that a file, or some of it, could not be read. */
 void saved_note_loss(struct saved *saved, const struct error *err);
+/* Fails if one table alone has more keys than a checkpoint may, which spares making them first. */
+int saved_check_keys(size_t count, const char *file, struct error *err);
 /* Fails past the limits on items and pieces. */
 int saved_check_size(const struct saved *saved, size_t more_pieces, const char *file, struct error *err);
 

@@ -59,7 +59,7 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
                           int depth, struct error *err)
 {
     struct buffer name = {0};
-    int rc = 0;
+    int rc = saved_check_keys(value_length(value), unfolder->walk.name, err);
     for (size_t i = 0; rc == 0 && i < value_length(value); i++) {
         name.length = 0;
         if (value_is_dict(value))

@@ -311,14 +311,14 @@ static void on_rename(fuse_req_t request, fuse_ino_t parent, const char *name, f
                       const char *new_name, unsigned flags)
 {
     struct server *server = server_of(request);
-    struct error err = {flags & RENAME_EXCHANGE ? EINVAL : EPERM};
+    struct error err;
     char *from = inode_path(server, parent, name), *to = inode_path(server, new_parent, new_name);
     pthread_mutex_lock(&server->lock);
     struct inode *inode = map_get(&server->by_path, from);
     struct stage *stage =
         inode && inode->phantom == PHANTOM_TEMPORARY && !(flags & RENAME_EXCHANGE) ? stage_hold(inode->stage) : NULL;
     pthread_mutex_unlock(&server->lock);
-    int rc = stage ? move_temporary(server, inode, stage, to, &err) : -1;
+    int rc = stage ? move_temporary(server, inode, stage, to, &err) : edit_refuse_rename(server->tree, from, &err);
     stage_drop(stage);
     free(from);
     free(to);

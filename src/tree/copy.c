@@ -10,6 +10,8 @@
 #include "base/checked.h"
 #include "base/disk.h"
 
+#define HIDDEN_NAME ".%.200s.tmp.ckptfs"
+
 enum { CHUNK_BYTES = 512 << 10 }; /* stays in cache between the read and the write */
 
 struct job {
@@ -311,12 +313,15 @@ static bool is_empty_folder(const char *path)
     return folder && closedir(folder) == 0 && seen < 3;
 }
 
-static int check_destination(const struct node *node, const char *destination, const struct copy_options *options,
-                             struct error *err)
+static int check_destination(const struct node *node, const char *path, const char *destination,
+                             const struct copy_options *options, struct error *err)
 {
     struct stat status;
-    if (lstat(destination, &status) == 0 &&
-        !(node->type == NODE_FOLDER && S_ISDIR(status.st_mode) && is_empty_folder(destination)))
+    bool exists = lstat(destination, &status) == 0;
+    if (exists && S_ISDIR(status.st_mode) && node->type != NODE_FOLDER)
+        return fail(err, EISDIR, "%s: already exists, as a folder; name the new file itself, such as %s/%s",
+                    destination, destination, text_last(path, '/'));
+    if (exists && !(S_ISDIR(status.st_mode) && is_empty_folder(destination)))
         return already_there(destination, err);
     if (node->scene && path_is_within(destination, node->scene->checkpoint->catalog->path))
         return fail(err, EINVAL, "%s: is inside the checkpoint, which is never changed; choose a place outside it",
@@ -337,7 +342,7 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
     pthread_mutex_init(&copier.lock, NULL);
     pthread_cond_init(&copier.opened, NULL);
     int rc = is_link ? already_there(destination, err)
-             : node_enter(node, err) < 0 || check_destination(node, whole, options, err) < 0
+             : node_enter(node, err) < 0 || check_destination(node, path, whole, options, err) < 0
                  ? -1
                  : collect(&copier, node, path, "", err);
     vec_sort(&copier.jobs, compare_jobs);
@@ -349,7 +354,7 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
                   "--link: %s has none of the checkpoint's own files; it is for export/dcp of a DCP checkpoint that no "
                   "view or --like changes",
                   path);
-    const char *hidden = arena_format(&copier.arena, "%s/.%.200s.tmp.ckptfs", parent, text_last(whole, '/'));
+    const char *hidden = arena_format(&copier.arena, "%s/" HIDDEN_NAME, parent, text_last(whole, '/'));
     if (rc == 0)
         rc = disk_make_folders(parent, 0777, err) < 0 ? -1
              : options->parts                         ? copy_part(&copier, hidden, err)
@@ -367,4 +372,20 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
     free(parent);
     free(whole);
     return rc;
+}
+
+size_t tree_copy_attempts(const char *destination)
+{
+    char *whole = path_resolve(destination), *parent = path_parent(whole);
+    char *prefix = xformat(HIDDEN_NAME, text_last(whole, '/'));
+    DIR *folder = opendir(parent);
+    size_t count = 0;
+    for (const struct dirent *entry; folder && (entry = readdir(folder));)
+        count += text_after(entry->d_name, prefix) && strstr(entry->d_name + strlen(prefix), "-parts-");
+    if (folder)
+        closedir(folder);
+    free(prefix);
+    free(parent);
+    free(whole);
+    return count;
 }

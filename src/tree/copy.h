@@ -13,3 +13,5 @@ struct copy_options {
 /* Returns 1 if the destination is there now, and 0 if it waits for other parts. */
 int tree_copy(struct node *node, const char *path, const char *destination, const struct copy_options *options,
               struct error *err);
+/* How many different split exports to this destination are unfinished. */
+size_t tree_copy_attempts(const char *destination);

@@ -260,3 +260,9 @@ int edit_remove(struct tree *tree, const char *path, struct error *err)
     node_release(&node);
     return noted(tree, path, rc, err);
 }
+
+int edit_refuse_rename(struct tree *tree, const char *path, struct error *err)
+{
+    int rc = fail(err, EPERM, "it cannot be renamed or moved; copy it, or use a view with rename=");
+    return noted(tree, path, rc, err);
+}

@@ -19,3 +19,5 @@ int edit_commit(struct tree *tree, const char *path, int fd, struct error *err);
 int edit_touch(struct tree *tree, const char *path, struct error *err);
 int edit_make_folder(struct tree *tree, const char *path, struct error *err);
 int edit_remove(struct tree *tree, const char *path, struct error *err);
+/* For a rename of anything but a writer's temporary file. Always fails. */
+int edit_refuse_rename(struct tree *tree, const char *path, struct error *err);

@@ -254,6 +254,15 @@ struct vfile *node_open(const struct node *node, const char *path)
     return file;
 }
 
+static bool is_there(struct tree *tree, const char *path)
+{
+    struct node node = {0};
+    struct error ignored;
+    bool found = tree_resolve(tree, path, 0, &node, &ignored) == 0;
+    node_release(&node);
+    return found;
+}
+
 void tree_suggest(struct tree *tree, const char *path, struct error *err)
 {
     char *copy = xstrdup(path), *rest = copy;
@@ -277,6 +286,9 @@ void tree_suggest(struct tree *tree, const char *path, struct error *err)
             nearest_consider(&nearest, other->name);
         vec_each (other, &list)
             nearest.best = text_is(other->name, with_suffix) ? other->name : nearest.best;
+        const char *exported = arena_format(&arena, "%.*sexport/%s", (int)(name - copy), path, name);
+        if (!nearest.best || !text_is(nearest.best, with_suffix))
+            nearest.best = is_there(tree, exported) ? exported + (name - copy) : nearest.best;
         error_set(err, ENOENT, "%s: there is no such file or folder; %s%.*s%s%s%s", path,
                   nearest.best ? "the nearest is " : "`ckptfs ls` lists the tensors",
                   nearest.best ? (int)(name - copy) : 0, path, nearest.best ? nearest.best : "",

@@ -148,7 +148,8 @@ interrupt() {
 @test "parts of different exports are not mixed" {
 	forge 'for n in (0, 1): dcp(f"ckpt{n}", {"model": {"w": T([4], start=10 * n, ways=2)}})'
 	ckptfs export --part 0/2 ckpt0 views/dim0=2/export/dcp out
-	ckptfs export --part 1/2 ckpt1 views/dim0=2/export/dcp out || true
+	exits 0 ckptfs export --part 1/2 ckpt1 views/dim0=2/export/dcp out
+	says 'will not complete this one'
 	[[ ! -e out/.metadata ]]
 }
 

@@ -46,6 +46,21 @@ COMMANDS=(mount unmount info ls cat export prime revert stats check diff sum)
 	says 'norm\.bias'
 	refused ckptfs export "$FSDP/ckpt" export/stat.pt out
 	says 'state\.pt'
+	refused ckptfs export "$FSDP/ckpt" dcp out
+	says 'nearest is export/dcp'
+	refused ckptfs export "$FSDP/ckpt" views/dim0=2/hf out
+	says 'nearest is views/dim0=2/export/hf'
+}
+
+@test "a file exported to a folder suggests a name in it" {
+	mkdir out
+	refused ckptfs export "$FSDP/ckpt" export/state.pt out
+	says 'such as .*/out/state\.pt'
+}
+
+@test "one rank's file of DeepSpeed points to its folder" {
+	exits 0 ckptfs cat "$ZERO2"/ckpt/*/mp_rank_00_model_states.pt problems.txt
+	says 'give its folder'
 }
 
 @test "a bad option is named" {

@@ -5,7 +5,7 @@ load helpers
 
 # 1 GiB of address space. Sanitizers reserve terabytes, so they go without.
 frugally() (
-	[[ -n ${CKPTFS_SANITIZED:-} ]] || ulimit -v $((1 << 20))
+	[[ -n ${CKPTFS_SANITIZED:-} ]] || ulimit -v $((${GIB:-1} << 20))
 	PATIENCE=60 ckptfs "$@" --threads 2
 )
 
@@ -30,6 +30,15 @@ refuses() {
 
 @test "pickle: objects on the stack" {
 	refuses stack bad.pt 'stack|objects|values'
+}
+
+@test "pickle: objects in memory" {
+	[[ -z ${CKPTFS_SANITIZED:-} ]] || skip "sanitizers cannot run under ulimit -v"
+	refuses objects bad.pt 'more objects than this process has memory for'
+	if [[ -n ${CKPTFS_SOAK_SECONDS:-} ]]; then # it takes 4 GiB to get there
+		GIB=8 refused frugally ls bad.pt
+		says bad.pt 'limit of 4 GiB'
+	fi
 }
 
 @test "pickle: expansion through shared references" {
@@ -88,8 +97,17 @@ refuses() {
 	refuses tensor-bytes bad.pt 'large|size|shape'
 }
 
+@test "pieces" {
+	refuses pieces ckpt 'limit of 33554432 shards'
+}
+
 @test "pieces, multiplied by shared references" {
-	refuses pieces ckpt 'pieces|shards|expan|shared'
+	refuses expansion-of-chunks ckpt 'shared references expand'
+}
+
+@test "the number of keys" {
+	refuses keys bad.pt 'limit of 4194304 keys'
+	refuses dcp-keys ckpt 'limit of 4194304 keys'
 }
 
 @test "the length of a key" {

@@ -132,6 +132,13 @@ npy("step.npy", T([], [12], "int64"))'
 	equal "$(head -c 16 "mnt/$STATE.bin" | floats)" "1 1 2 1"
 }
 
+@test "a tensor cannot be renamed, and problems.txt says so" {
+	cp ones.bin "mnt/$STATE.bin"
+	fails mv "mnt/$STATE.bin" mnt/optim/aux_head.weight/exp_avg_sq.bin
+	problems_say 'cannot be renamed'
+	holds ones.bin
+}
+
 @test "a rename commits while the file is still open" {
 	exec 5>mnt/optim/aux_head.weight/.tmpAbCdEf
 	cat ones.bin >&5

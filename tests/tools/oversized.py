@@ -112,6 +112,27 @@ def pieces(path):
     forge.dcp(path, {"w": T([2000], ways=2000)}, file_name="__0_0.distcp", aliases=20_000)
 
 
+def expansion_of_chunks(path):
+    forge.dcp(path, {"w": T([200], ways=200)}, file_name="__0_0.distcp", aliases=20_000)
+
+
+def keys(path):
+    forge.torch_save(path, {"w": [T([1])] * (4 * MIB + 1)})
+
+
+def dcp_keys(path):
+    forge.dcp(path, {"w": T([1])}, aliases=4 * MIB)
+
+
+def objects(path):
+    """A legacy torch.save that starts with 4.1 GiB of tuples: each opcode wraps the last one, in eight bytes."""
+    with open(path, "wb") as file:
+        file.write(b"\x80\x02N")
+        for _ in range(525):
+            file.write(b"\x85" * MIB)
+        file.write(b".")
+
+
 def rank(path):
     forge.dcp(path, {"model": {"w": T([2], chunks=[(0, [0], [1]), (4_000_000_000, [1], [1])])}})
 
