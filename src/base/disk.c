@@ -3,8 +3,11 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/limits.h"
@@ -120,4 +123,22 @@ bool path_is_within(const char *inner, const char *outer)
 {
     const char *rest = text_after(inner, outer);
     return rest && (*rest == '/' || *rest == '\0' || text_is(outer, "/"));
+}
+
+bool disk_prepare_mapping(int fd, uint64_t size)
+{
+    struct statfs disk;
+    return fstatfs(fd, &disk) == 0 && disk.f_type == TMPFS_MAGIC && ftruncate(fd, (off_t)size) == 0;
+}
+
+void *disk_map(int fd, uint64_t offset, size_t length)
+{
+    enum { POPULATE_WRITE = 23 }; /* Linux 5.14; older headers lack the name */
+    void *pages = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
+    if (pages == MAP_FAILED)
+        return NULL;
+    if (madvise(pages, length, POPULATE_WRITE) == 0)
+        return pages;
+    munmap(pages, length);
+    return NULL;
 }

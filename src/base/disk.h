@@ -24,3 +24,9 @@ char *path_resolve(const char *path) NEVER_NULL;
 char *path_parent(const char *path) NEVER_NULL;
 /* Whether `inner` is `outer` or lies below it. Both are resolved paths. */
 bool path_is_within(const char *inner, const char *outer);
+
+/* If the file lies in memory (tmpfs), gives it its whole size, so that disk_map may be used on it. */
+bool disk_prepare_mapping(int fd, uint64_t size);
+/* Maps a range for writing, with its pages already allocated, so that no store can fault on a full disk. NULL if that
+ * cannot be had. */
+void *disk_map(int fd, uint64_t offset, size_t length);

@@ -46,6 +46,14 @@ uint64_t incarnation_of(const struct node *node)
     return XXH3_64bits(identity, sizeof identity) | 4;
 }
 
+static bool has_saved_state(const struct view_parameter *parameter)
+{
+    vec_each (state, &parameter->states)
+        if (!(*state)->entry->changed_ns)
+            return true;
+    return false;
+}
+
 /* What this mount cannot change, and another only by overwriting what was saved. */
 static bool is_settled(const struct server *server, const struct node *node)
 {
@@ -55,8 +63,17 @@ static bool is_settled(const struct server *server, const struct node *node)
     if (slot->member)
         return !slot->member->source->changed_ns && !node_is_missing(node) &&
                !server->tree->settings->overlay.allow_overwrite && !node->scene->view->spec.masters;
+    if (slot->parameter)
+        return has_saved_state(slot->parameter);
     return (slot->kind == SLOT_FOLDER && (!slot->parent || !slot->parent->parent) && slot != node->scene->root) ||
            slot->kind == SLOT_LINK || slot->kind == SLOT_VIEWS;
+}
+
+/* Every walk down a path asks for each folder's mode, which never changes. */
+static double attribute_seconds(const struct server *server, const struct node *node)
+{
+    bool is_plain_folder = node->type == NODE_FOLDER && node->slot && node->step == server->tree->top;
+    return is_plain_folder || is_settled(server, node) ? SETTLED_SECONDS : 0;
 }
 
 static void describe(const struct server *server, const char *path, const struct node *node, struct stat *status)
@@ -111,7 +128,8 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     if (found) {
         describe(server, path, &node, &entry->attr);
         entry->entry_timeout = is_settled(server, &node) ? SETTLED_SECONDS : 0;
-        entry->attr_timeout = node_is_export(&node) && node.type == NODE_FILE ? SETTLED_SECONDS : entry->entry_timeout;
+        entry->attr_timeout =
+            node_is_export(&node) && node.type == NODE_FILE ? SETTLED_SECONDS : attribute_seconds(server, &node);
     }
     pthread_mutex_lock(&server->lock);
     struct inode *inode = map_get(&server->by_path, path);
@@ -147,7 +165,7 @@ void get_attributes(struct server *server, fuse_ino_t number, struct stat *statu
     bool found = tree_resolve(server->tree, path, 0, &node, &err) == 0;
     if (found)
         describe(server, path, &node, status);
-    *timeout = found && is_settled(server, &node) ? SETTLED_SECONDS : 0;
+    *timeout = found ? attribute_seconds(server, &node) : 0;
     pthread_mutex_lock(&server->lock);
     bool current = found && inode->phantom != PHANTOM_TEMPORARY &&
                    (number == FUSE_ROOT_ID || inode->incarnation == incarnation_of(&node));

@@ -94,8 +94,11 @@ static int open_for_reading(struct server *server, struct inode *inode, const ch
     struct handle *handle = handle_new(server, inode, path);
     handle->follows = follows;
     handle->moment = node.scene ? node.scene->moment->changed_ns : 0;
-    handle->reader = reader_open(&node, path);
+    handle->reader = reader_open(&node, path, !server->direct_io);
     info->direct_io = server->direct_io || is_report;
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 11)
+    info->noflush = true;
+#endif
     info->fh = (uintptr_t)handle;
     return 0;
 }
@@ -145,7 +148,7 @@ static struct reader *current_reader(struct server *server, struct handle *handl
         if (tree_resolve(server->tree, handle->path, 0, &node, &ignored) == 0 &&
             incarnation_of(&node) == incarnation_of(opened) && node_time(&node) != node_time(opened)) {
             reader_drop(handle->reader);
-            handle->reader = reader_open(&node, handle->path);
+            handle->reader = reader_open(&node, handle->path, !server->direct_io);
         }
         node_release(&node);
     }

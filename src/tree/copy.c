@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -13,6 +14,8 @@
 #define HIDDEN_NAME ".%.200s.tmp.ckptfs"
 
 enum { CHUNK_BYTES = 512 << 10 }; /* stays in cache between the read and the write */
+/* A file admits one write at a time. Where it lies in memory, more threads fill it through mappings. */
+enum { MAPPED_BYTES = 4 << 20, MOST_MAPPINGS = 8 };
 
 struct job {
     struct node node;
@@ -24,7 +27,7 @@ struct job {
     int fd;
     uint64_t next;         /* the first byte that no thread has taken */
     _Atomic uint64_t left; /* bytes not yet written */
-    bool ready;
+    bool ready, mappable, has_writer;
 };
 
 struct copier {
@@ -38,6 +41,7 @@ struct copier {
     pthread_cond_t opened;
     size_t started, end;
     VEC(struct job *) active;
+    int mappings;
     bool failed;
 };
 
@@ -97,8 +101,9 @@ static int start_job(struct copier *copier, struct job *job, struct error *err)
         rc = vfile_read(job->file, 0, 1, &first, err);
     if (rc == 0 && original && symlink(original->path, path) < 0)
         rc = fail_errno(err, "cannot link %s%s", copier->destination, job->name);
-    if (rc == 0 && !original && (job->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) < 0)
+    if (rc == 0 && !original && (job->fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) < 0)
         rc = fail_errno(err, "cannot write %s%s", copier->destination, job->name);
+    job->mappable = job->fd >= 0 && job->size > MAPPED_BYTES && disk_prepare_mapping(job->fd, job->size);
     free(path);
     return rc;
 }
@@ -147,6 +152,29 @@ static struct job *next_job(struct copier *copier, struct error *err, int *rc)
     return NULL;
 }
 
+static int write_range(const struct job *job, uint64_t offset, uint64_t length, char *chunk, const char *name,
+                       struct error *err)
+{
+    for (uint64_t at = offset; at < offset + length; at += CHUNK_BYTES) {
+        size_t count = min_u64(CHUNK_BYTES, offset + length - at);
+        if (vfile_read(job->file, at, count, chunk, err) < 0 ||
+            disk_write(job->fd, chunk, count, (int64_t)at, name, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int map_range(const struct job *job, uint64_t offset, uint64_t length, char *chunk, const char *name,
+                     struct error *err)
+{
+    void *pages = disk_map(job->fd, offset, length);
+    if (!pages) /* a write says why */
+        return write_range(job, offset, length, chunk, name, err);
+    int rc = vfile_read(job->file, offset, length, pages, err);
+    munmap(pages, length);
+    return rc;
+}
+
 static int copy_chunks(void *context, size_t index, size_t worker, struct error *err)
 {
     (void)index, (void)worker;
@@ -165,17 +193,20 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
         }
         if (!job || copier->failed)
             break;
-        uint64_t offset = job->next, length = min_u64(CHUNK_BYTES, job->size - offset);
+        bool maps = job->mappable && job->has_writer && copier->mappings < MOST_MAPPINGS, leads = !job->has_writer;
+        uint64_t offset = job->next, length = min_u64(maps ? MAPPED_BYTES : CHUNK_BYTES, job->size - offset);
         job->next += length;
+        job->has_writer = true;
+        copier->mappings += maps;
         pthread_mutex_unlock(&copier->lock);
         rc = progress->cancelled ? fail(err, EINTR, "interrupted")
-             : vfile_read(job->file, offset, length, chunk, err) < 0
-                 ? -1
-                 : disk_write(job->fd, chunk, length, (int64_t)offset, name, err);
+                                 : (maps ? map_range : write_range)(job, offset, length, chunk, name, err);
         progress->done += length;
         if (rc == 0 && atomic_fetch_sub(&job->left, length) == length)
             rc = finish_job(copier, job, true, err);
         pthread_mutex_lock(&copier->lock);
+        job->has_writer &= !leads;
+        copier->mappings -= maps;
         copier->failed |= rc < 0;
     }
     pthread_cond_broadcast(&copier->opened);

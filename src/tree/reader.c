@@ -1,16 +1,16 @@
 #include "tree/reader.h"
 
 #include "base/checked.h"
+#include "base/slabs.h"
 
-#define BLOCK_BYTES MiB
-enum { MOST_BLOCKS = 40 }; /* for all readers together */
-enum { NEAR_BLOCKS = 4 };  /* ahead of one reader, on quick storage */
+#define BLOCK_BYTES ((uint64_t)SLAB_BYTES)
+enum { NEAR_BLOCKS = 4 }; /* the most that are ahead of one reader, on quick storage */
 
-static atomic_int blocks_in_use;
-
-struct reader *reader_open(struct node *node, const char *path)
+struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead)
 {
     struct reader *reader = xcalloc(1, sizeof *reader);
+    size_t cores = threads_count(), busy = caller_reads_ahead ? 2 : 1;
+    reader->near_blocks = cores > busy ? min_u64(cores, NEAR_BLOCKS) : 0;
     reader->references = 1;
     reader->node = *node;
     reader->file = node_open(node, path);
@@ -30,10 +30,8 @@ static void free_block(struct ahead_block *block)
 {
     if ((block->state != BLOCK_READY && block->state != BLOCK_FAILED) || block->borrowers)
         return;
-    free(block->bytes);
+    slab_give_back(block->bytes);
     block->state = BLOCK_SPENT;
-
-    blocks_in_use--;
 }
 
 void reader_drop(struct reader *reader)
@@ -77,13 +75,12 @@ static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
         if (block->number + AHEAD_BLOCKS < first || block->number >= first + 2 * (uint64_t)AHEAD_BLOCKS)
             free_block(block);
         bool available = block->state == BLOCK_FREE || (block->state == BLOCK_SPENT && block->number != number);
-        if (!available || blocks_in_use >= MOST_BLOCKS)
+        char *bytes = available ? slab_take() : NULL;
+        if (!bytes)
             continue;
-        blocks_in_use++;
-
         size_t length = min_u64(BLOCK_BYTES, reader->file->size - number * BLOCK_BYTES);
         size_t behind = number == first ? offset % BLOCK_BYTES : 0;
-        *block = (struct ahead_block){reader, number, xmalloc(length), behind, length - behind, 0, BLOCK_LOADING};
+        *block = (struct ahead_block){reader, number, bytes, behind, length - behind, 0, BLOCK_LOADING};
         if (threads_submit(load_block, block) < 0)
             block->state = BLOCK_FAILED;
     }
@@ -98,7 +95,7 @@ static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
     if (in_order && reader->streak >= SLOW_STREAK && storage_is_slow())
         start_blocks(reader, offset, AHEAD_BLOCKS);
     else if (in_order && reader->streak >= QUICK_STREAK && storage_width() > 1)
-        start_blocks(reader, offset + length, NEAR_BLOCKS);
+        start_blocks(reader, offset + length, reader->near_blocks);
 }
 
 /* NULL unless a block has the byte at `offset`. */
@@ -124,31 +121,47 @@ static void give_back(struct ahead_block *block, size_t taken)
         free_block(block);
 }
 
+/* Where the bytes of one part of a read are: in a block, else in a slab, else on the heap. */
+struct share {
+    uint64_t start;
+    struct ahead_block *block;
+    char *slab;
+};
+
+static int fetch(const struct reader *reader, struct share *share, struct iovec *part, struct error *err)
+{
+    if (share->block) {
+        part->iov_base = share->block->bytes + share->start % BLOCK_BYTES;
+        return 0;
+    }
+    share->slab = part->iov_len >= SLAB_BYTES / 16 && part->iov_len <= SLAB_BYTES ? slab_take() : NULL;
+    part->iov_base = share->slab ? share->slab : xmalloc(part->iov_len);
+    return vfile_read(reader->file, share->start, part->iov_len, part->iov_base, err);
+}
+
 int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
                 struct error *err)
 {
     length = offset < reader->file->size ? min_u64(length, reader->file->size - offset) : 0;
     size_t head = min_u64(length, BLOCK_BYTES - offset % BLOCK_BYTES);
     struct iovec parts[2] = {{NULL, head}, {NULL, length - head}};
-    struct ahead_block *blocks[2] = {NULL, NULL};
-    const uint64_t starts[2] = {offset, offset + head};
+    struct share shares[2] = {{offset}, {offset + head}};
+    int count = length > head ? 2 : 1, rc = 0;
     pthread_mutex_lock(&reader->lock);
     look_ahead(reader, offset, length);
-    for (int i = 0; i < 2; i++)
-        blocks[i] = parts[i].iov_len && parts[i].iov_len <= BLOCK_BYTES ? borrow(reader, starts[i]) : NULL;
+    for (int i = 0; i < count; i++)
+        shares[i].block = parts[i].iov_len && parts[i].iov_len <= BLOCK_BYTES ? borrow(reader, shares[i].start) : NULL;
     pthread_mutex_unlock(&reader->lock);
 
-    int rc = 0;
-    for (int i = 0; i < 2; i++) {
-        parts[i].iov_base = blocks[i] ? blocks[i]->bytes + starts[i] % BLOCK_BYTES : xmalloc(parts[i].iov_len);
-        if (!blocks[i] && rc == 0 && parts[i].iov_len)
-            rc = vfile_read(reader->file, starts[i], parts[i].iov_len, parts[i].iov_base, err);
-    }
-    rc = rc < 0 ? rc : deliver(context, parts, parts[1].iov_len ? 2 : 1, err);
+    for (int i = 0; rc == 0 && length && i < count; i++)
+        rc = fetch(reader, &shares[i], &parts[i], err);
+    rc = rc < 0 ? rc : deliver(context, parts, count, err);
     pthread_mutex_lock(&reader->lock);
-    for (int i = 0; i < 2; i++) {
-        if (blocks[i])
-            give_back(blocks[i], parts[i].iov_len);
+    for (int i = 0; i < count; i++) {
+        if (shares[i].block)
+            give_back(shares[i].block, parts[i].iov_len);
+        else if (shares[i].slab)
+            slab_give_back(shares[i].slab);
         else
             free(parts[i].iov_base);
     }

@@ -10,6 +10,7 @@ struct reader {
     atomic_int references;
     struct node node;
     struct vfile *file;
+    size_t near_blocks;
 
     pthread_mutex_t lock;
     pthread_cond_t arrived;
@@ -24,8 +25,8 @@ struct reader {
     } blocks[AHEAD_BLOCKS];
 };
 
-/* Takes over the node. */
-struct reader *reader_open(struct node *node, const char *path) NEVER_NULL;
+/* Takes over the node. A caller that reads ahead, as the page cache does, keeps two cores busy by itself. */
+struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead) NEVER_NULL;
 struct reader *reader_hold(struct reader *reader);
 void reader_drop(struct reader *reader);
 

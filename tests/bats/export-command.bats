@@ -62,6 +62,18 @@ forge_wide() {
 	done
 }
 
+@test "in memory, several threads fill one file, and notice when it is full" {
+	forge 'dcp("ckpt", {"model": {f"w{n}": T([2050, 1024], start=n, ways=3) for n in range(4)}})'
+	local memory
+	memory=$(mktemp -d /dev/shm/ckptfs-bats.XXXXXX)
+	ckptfs export --threads 12 ckpt export/state.pt "$memory/out" && mv "$memory/out" .
+	rm -r "$memory"
+	ckptfs cat ckpt export/state.pt | cmp - out
+	refused on_small_disk 14000 export --threads 12 ckpt export/state.pt small/result
+	says result 'No space|too large'
+	silent cat left
+}
+
 started() {
 	[[ -n $(find out -type f) ]]
 }
