@@ -1,5 +1,6 @@
 #include "base/fileset.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <fcntl.h>
 #include <xxhash.h>
@@ -54,21 +55,46 @@ const char *fileset_join(struct fileset *set, const char *folder, const char *na
     return arena_format(&set->arena, "%s%s%s", folder, *folder ? "/" : "", name);
 }
 
+/* Metadata and indexes go on naming a file whose suffix was put in capitals on the way. NULL unless that is so. */
+static const char *respelt(struct fileset *set, const char *name)
+{
+    const char *dot = strrchr(text_last(name, '/'), '.');
+    char *other = arena_strdup(&set->arena, name);
+    for (char *at = dot ? other + (dot - name) + 1 : NULL; at && islower((unsigned char)*at); at++) {
+        struct stat status;
+        *at = (char)toupper((unsigned char)*at);
+        bool is_likely = at[-1] == '.' || !at[1];
+        if (is_likely && lstat(fileset_join(set, set->root, other), &status) == 0)
+            return other;
+    }
+    return NULL;
+}
+
+static struct file *new_file(struct fileset *set, const char *name)
+{
+    if (path_is_confined(name))
+        return file_new(set->root, name);
+    struct file *file = file_adopt(-1, name);
+    file->stamp.size = -1;
+    file_condemn(file, "lies outside the checkpoint, so it is not read");
+    return file;
+}
+
 struct file *fileset_add(struct fileset *set, const char *folder, const char *name)
 {
     char *joined = *folder && *name != '/' ? xformat("%s/%s", folder, name) : xstrdup(name);
     struct file *file = map_get(&set->files_by_name, joined);
     if (!file) {
-        if (path_is_confined(joined)) {
-            file = file_new(set->root, joined);
+        file = new_file(set, joined);
+        const char *other = file->fault && !file->adopted ? respelt(set, joined) : NULL;
+        if (other) {
+            file_free(file);
+            file = fileset_add(set, "", other);
         } else {
-            file = file_adopt(-1, joined);
-            file->stamp.size = -1;
-            file_condemn(file, "lies outside the checkpoint, so it is not read");
+            file->number = set->files.count;
+            vec_push(&set->files, file);
         }
-        file->number = set->files.count;
-        vec_push(&set->files, file);
-        map_put(&set->files_by_name, file->name, file);
+        map_put(&set->files_by_name, other ? arena_strdup(&set->arena, joined) : file->name, file);
     }
     free(joined);
     return file;

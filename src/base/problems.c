@@ -88,3 +88,13 @@ const char *problems_first(struct problems *problems, struct arena *arena)
     pthread_mutex_unlock(&problems->lock);
     return text;
 }
+
+bool problems_have_damage(struct problems *problems)
+{
+    bool found = false;
+    pthread_mutex_lock(&problems->lock);
+    vec_each (problem, &problems->list)
+        found |= problem->severity == PROBLEM_DAMAGE;
+    pthread_mutex_unlock(&problems->lock);
+    return found;
+}

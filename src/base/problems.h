@@ -28,6 +28,7 @@ void problems_free(struct problems *problems);
 /* Past ten thousand lines the oldest notes make way, so that a long-lived mount stays bounded. */
 void problems_add(struct problems *problems, enum severity severity, const char *format, ...) PRINTF_LIKE(3);
 void problems_write(struct problems *problems, struct buffer *out);
+bool problems_have_damage(struct problems *problems);
 size_t problems_count(struct problems *problems);
 /* A copy of the first line of damage, or else of the first line. */
 const char *problems_first(struct problems *problems, struct arena *arena);

@@ -185,6 +185,10 @@ static int64_t leave_unnamed(struct namer *namer, struct optimizer *optimizer, i
         (*owner)->fqn = arena_format(&namer->saved->arena, "#%" PRId64, id);
         next = max_i64(next, id + 1);
     }
+    if (first)
+        problems_add(namer->saved->problems, PROBLEM_NOTE,
+                     "%s%sanother optimizer is saved too, so its ids count on from #%" PRId64 "; --optim-key picks one",
+                     optimizer->part->label, *optimizer->part->label ? ": " : "", first);
     problems_add(
         namer->saved->problems, PROBLEM_NOTE,
         "the optimizer's parameters are saved under integer ids that the files do not name, so they are "

@@ -68,6 +68,8 @@ struct selection {
 };
 void selection_make(struct invocation *call, size_t first, struct selection *selection);
 bool selection_has(const struct selection *selection, const char *path);
+/* EXIT_TROUBLE, after saying why, if everything is selected and damage has taken some of it; else 0. */
+int selection_status(struct invocation *call, const struct selection *selection, const struct snapshot *snapshot);
 /* Fails, suggesting the nearest path, if some glob matches nothing in any of the snapshots. */
 int selection_check(struct invocation *call, size_t first, const struct snapshot *a, const struct snapshot *b,
                     struct error *err);

@@ -1,5 +1,6 @@
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,9 +11,8 @@ static int check_point(const char *point, struct error *err)
 {
     struct stat status;
     if (mount_is_ours(point))
-        return fail(err, EBUSY,
-                    "%s: already has a ckptfs mount, live or left by one that was killed; `ckptfs unmount` clears it",
-                    point);
+        return fail(err, EBUSY, "%s: already has a ckptfs mount%s; `ckptfs unmount` clears it", point,
+                    statvfs(point, &(struct statvfs){0}) < 0 && errno == ENOTCONN ? ", whose daemon was killed" : "");
     if (mount_reads_within(point)) /* two daemons could wait for each other */
         return fail(err, EBUSY,
                     "%s: a mount there would cover a checkpoint that is mounted; choose another mount point", point);

@@ -122,6 +122,16 @@ int selection_check(struct invocation *call, size_t first, const struct snapshot
     return 0;
 }
 
+int selection_status(struct invocation *call, const struct selection *selection, const struct snapshot *snapshot)
+{
+    struct catalog *catalog = snapshot->catalog;
+    if (selection->globs.count || !(catalog_fact(catalog, "lost_model") || catalog_fact(catalog, "lost_optimizer")) ||
+        !problems_have_damage(&catalog->problems))
+        return 0;
+    say("tensors may be lost that cannot even be listed: %s", problems_first(&catalog->problems, &call->arena));
+    return EXIT_TROUBLE;
+}
+
 static int compare_entries(const void *a, const void *b)
 {
     return text_compare_natural((*(const struct entry *const *)a)->path, (*(const struct entry *const *)b)->path);

@@ -104,6 +104,7 @@ static int run(struct invocation *call, struct error *err)
     selection_make(call, 1, &selection);
     select_tensors(&selection, opened.scene->moment, &tensors);
     int rc = selection_check(call, 1, opened.scene->moment, NULL, err) < 0 ? -1 : report(call, &tensors, column, err);
+    rc = rc ? rc : selection_status(call, &selection, opened.scene->moment);
     vec_free(&tensors);
     close_checkpoint(&opened);
     return rc;

@@ -59,6 +59,7 @@ static int run(struct invocation *call, struct error *err)
     selection_make(call, 1, &selection);
     select_tensors(&selection, summing.snapshot, &summing.tensors);
     int rc = selection_check(call, 1, summing.snapshot, NULL, err) < 0 ? -1 : report(call, &summing, err);
+    rc = rc ? rc : selection_status(call, &selection, summing.snapshot);
     vec_free(&summing.tensors);
     close_checkpoint(&opened);
     return rc;

@@ -47,8 +47,9 @@ static uint64_t position(const struct parser *p)
 __attribute__((cold)) static uint32_t refuse(struct parser *p, const char *why)
 {
     if (!p->failed)
-        error_set(p->err, EINVAL, "%s: the pickle %s (at byte %" PRIu64 ")", p->window.file->name, why,
-                  p->window.offset + position(p));
+        error_set(p->err, EINVAL, "%s: the pickle %s (at byte %" PRIu64 ")%s", p->window.file->name, why,
+                  p->window.offset + position(p),
+                  strstr(why, "cut short") || strstr(why, "damaged") ? "; restore the file from a copy" : "");
     p->failed = true;
     return REF_ABSENT;
 }

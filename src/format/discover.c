@@ -132,10 +132,10 @@ static int read_latest(struct fileset *files, const char **tag, struct error *er
         if (*tag && !path_is_confined(*tag))
             return fail(err, EINVAL, "%s/%s: names '%s', which is outside the folder; give a tag folder itself",
                         files->root, name, *tag);
-        if (*tag && deepspeed_is_tag(fileset_list(files, *tag)))
+        if (*tag && deepspeed_is_tag(files, *tag))
             return 1;
         vec_each (folder, &listing->folders)
-            if (*tag && deepspeed_is_tag(fileset_list(files, *folder)))
+            if (*tag && deepspeed_is_tag(files, *folder))
                 return fail(err, ENOENT,
                             "%s/%s: names the tag '%s', which is not there; give a tag folder itself, such as %s/%s",
                             files->root, name, *tag, files->root, *folder);
@@ -164,7 +164,7 @@ static int locate_in_folder(struct location *location, struct fileset *files, in
         tag = NULL;
     if (rc >= 0 && (depth == 0 || !(usual || tag)))
         list_steps(files, usual || tag ? NULL : &found, depth, &steps);
-    if (!tag && models == 0 && steps.count == 1 && deepspeed_is_tag(fileset_list(files, steps.at[0])))
+    if (!tag && models == 0 && steps.count == 1 && deepspeed_is_tag(files, steps.at[0]))
         tag = steps.at[0];
     location->is_run = !usual && !tag && (steps.count > 1 || steps.count > models);
     vec_each (step, &steps)

@@ -187,6 +187,13 @@ static bool is_weight_map(json_t *weight_map)
     return json_is_object(weight_map);
 }
 
+static int read_groups(struct gathering *gathering, const struct unit *unit, const char *name, struct error *err)
+{
+    gathering->target = saved_child(gathering->saved, gathering->part->root, "param_groups");
+    vec_push(&gathering->pickles, torch_file_of(fileset_add(gathering->saved->files, unit->folder, name), 0));
+    return read_pickles(gathering, err);
+}
+
 int read_index(struct saved *saved, const struct unit *unit, struct error *err)
 {
     struct file *file = fileset_add(saved->files, unit->folder, unit->files.at[0].name);
@@ -208,14 +215,41 @@ int read_index(struct saved *saved, const struct unit *unit, struct error *err)
     int rc = read_indexed_files(&gathering, unit, weight_map, err);
     if (rc == 0)
         check_against_index(&gathering, unit, weight_map);
-    if (rc == 0 && groups) {
-        gathering.target = saved_child(saved, gathering.part->root, "param_groups");
-        vec_push(&gathering.pickles, torch_file_of(fileset_add(saved->files, unit->folder, groups), 0));
-        rc = read_pickles(&gathering, err);
-    }
+    if (rc == 0 && groups)
+        rc = read_groups(&gathering, unit, groups, err);
     claims_settle(saved, gathering.part, 1);
     saved->by_colossalai |= groups != NULL;
     json_decref(index);
+    return rc;
+}
+
+int read_unindexed(struct saved *saved, const struct unit *unit, struct error *err)
+{
+    static const char *const group_files[] = {"pytorch_optim_group*.bin", NULL};
+    struct gathering gathering;
+    int rc = 0;
+    begin(&gathering, saved, unit);
+    error_set(err, EIO,
+              "%s-*: these shards have no index.json that can be read, and only that shows whether all are "
+              "there; the save may not have finished. Restore the index from a copy",
+              unit->label);
+    saved_note_loss(saved, err);
+    gathering.part->incomplete = saved->by_colossalai = true;
+    if (unit->role == PART_OPTIMIZER)
+        gathering.target = saved_child(saved, gathering.part->root, "state");
+    vec_each (file, &unit->files)
+        rc = rc < 0 ? rc : add_file(&gathering, fileset_add(saved->files, unit->folder, file->name), 0, err);
+    if (rc < 0)
+        vec_free(&gathering.pickles);
+    rc = rc < 0 ? rc : read_pickles(&gathering, err);
+    strings groups = {0};
+    vec_each (name, &fileset_list(saved->files, unit->folder)->files)
+        if (unit->role == PART_OPTIMIZER && text_matches_any(*name, group_files))
+            vec_push(&groups, *name);
+    if (rc == 0 && groups.count == 1)
+        rc = read_groups(&gathering, unit, groups.at[0], err);
+    vec_free(&groups);
+    claims_settle(saved, gathering.part, 1);
     return rc;
 }
 

@@ -3,9 +3,10 @@
 #include "format/discover.h"
 
 static int (*const READERS[])(struct saved *, const struct unit *, struct error *) = {
-    [UNIT_DEEPSPEED] = read_deepspeed, [UNIT_DCP] = read_dcp,     [UNIT_INDEX] = read_index,
-    [UNIT_FILES] = read_files,         [UNIT_RANKS] = read_files, [UNIT_DCP_SHARDS] = read_files,
-    [UNIT_JSON] = read_json,
+    [UNIT_DEEPSPEED] = read_deepspeed, [UNIT_DCP] = read_dcp,
+    [UNIT_INDEX] = read_index,         [UNIT_FILES] = read_files,
+    [UNIT_RANKS] = read_files,         [UNIT_DCP_SHARDS] = read_files,
+    [UNIT_JSON] = read_json,           [UNIT_UNINDEXED] = read_unindexed,
 };
 
 static const char *const DEEPSPEED_RANK_FILES[] = {"*_model_states.pt", "*_optim_states.pt", NULL};

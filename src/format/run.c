@@ -34,8 +34,18 @@ static bool dcp_is_complete(const struct listing *listing)
     return listing_find(listing, ".metadata") || (described && described >= ranks);
 }
 
-static bool unit_is_complete(struct fileset *files, const struct unit *unit)
+static bool has_index(const units *all, const struct unit *shards)
 {
+    vec_each (unit, all)
+        if (unit->kind == UNIT_INDEX && unit->role == shards->role && text_is(unit->folder, shards->folder))
+            return true;
+    return false;
+}
+
+static bool unit_is_complete(struct fileset *files, const units *all, const struct unit *unit)
+{
+    if (unit->kind == UNIT_UNINDEXED && !has_index(all, unit)) /* which is written last */
+        return false;
     if (unit->kind == UNIT_DCP)
         return dcp_is_complete(fileset_list(files, unit->folder));
     if (unit->kind == UNIT_DEEPSPEED)
@@ -69,7 +79,7 @@ static bool is_in_progress(const struct location *location)
     if (!location->is_run)
         discover_units(&files, location->only, &found);
     vec_each (unit, &found) {
-        bool whole = unit_is_complete(&files, unit);
+        bool whole = unit_is_complete(&files, &found, unit);
         complete &= whole;
         unsaved_dcp |= !whole && unit->kind == UNIT_DCP; /* however old, nothing in it can be read */
     }

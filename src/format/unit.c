@@ -132,6 +132,47 @@ static struct unit describe(struct fileset *files, const char *folder, const cha
     return unit;
 }
 
+#define FIVE_DIGITS "-[0-9][0-9][0-9][0-9][0-9]"
+
+/* `model-00100.safetensors` could as well be a step of a run, so such a name counts only beside a first of its kind. */
+static void describe_unindexed(struct fileset *files, const struct listing *listing, const char *name,
+                               struct unit *unit, int *number)
+{
+    static const char *const certain[] = {"pytorch_*" FIVE_DIGITS ".bin",
+                                          "*-stage" FIVE_DIGITS "-shard" FIVE_DIGITS ".*", NULL};
+    static const char *const likely[] = {"model" FIVE_DIGITS ".safetensors", "model.*" FIVE_DIGITS ".safetensors",
+                                         "optimizer*" FIVE_DIGITS ".safetensors", NULL};
+    bool is_certain = text_matches_any(name, certain);
+    if (unit->pattern || !(is_certain || text_matches_any(name, likely)))
+        return;
+    const char *dash = strrchr(name, '-'), *stage = strstr(name, "-stage-");
+    const char *stem = arena_strndup(&files->arena, name, (size_t)((stage ? stage : dash) - name));
+    const char *suffix = name + strlen(name) - suffix_length(name);
+    if (!is_certain && !listing_find(listing, arena_format(&files->arena, "%s-00001%s", stem, suffix)))
+        return;
+    unit->kind = UNIT_UNINDEXED;
+    unit->pattern = arena_format(&files->arena, "%s-/%s", stem, suffix);
+    unit->label = fileset_join(files, listing->folder, stem);
+    unit->priority = priority_of_name("pytorch_model-00001.bin");
+    *number = (int)strtol(dash + 1, NULL, 10);
+}
+
+/* What a file manager or a careful user calls a second copy: beside its original, it is no part of the checkpoint. */
+static bool is_spare_copy(struct fileset *files, const struct listing *listing, const char *name)
+{
+    static const char *const marks[] = {" ([0-9])",    " ([0-9][0-9])", "([0-9])",   " - copy",  " copy",
+                                        " copy [0-9]", " (copy)",       "[._-]copy", "[._-]old", "[._-]orig",
+                                        "[._-]bak",    "[._-]backup",   NULL};
+    enum { LONGEST_MARK = 8 };
+    size_t stem = strlen(name) - suffix_length(name);
+    for (size_t at = stem > LONGEST_MARK ? stem - LONGEST_MARK : 1; at < stem; at++) {
+        if (strchr(" (._-", name[at]) && text_matches_any(arena_strndup(&files->arena, name + at, stem - at), marks) &&
+            listing_find(listing, arena_format(&files->arena, "%.*s%s", (int)at, name, name + stem)))
+            return true;
+    }
+    return false;
+}
+
 const char *unit_file_name(struct fileset *files, const struct unit *unit, int number)
 {
     const char *slash = strchr(unit->pattern, '/');
@@ -161,7 +202,8 @@ static bool is_foreign(struct fileset *files, const char *folder, const char *na
     struct file *file = file_new(fileset_join(files, files->root, folder), name);
     struct error err = {0};
     bool foreign = sniff_content(window_whole(file)) == CONTENT_OTHER;
-    if (foreign && text_has_suffix(name, ".ckpt")) /* ours after all, if an accident explains it */
+    if (foreign && (text_has_suffix(name, ".ckpt") ||
+                    text_has_suffix(name, ".pth.tar"))) /* ours after all, if an accident explains it */
         sniff_explain(window_whole(file), &err);
     file_free(file);
     return foreign && !err.code;
@@ -172,7 +214,7 @@ void units_find(struct fileset *files, const char *folder, units *found)
     const struct listing *listing = fileset_list(files, folder);
     struct map families = {0};
     bool has_dcp = false;
-    if (deepspeed_is_tag(listing)) {
+    if (deepspeed_is_tag(files, folder)) {
         add_folder_unit(UNIT_DEEPSPEED, listing->folder, found);
         return;
     }
@@ -187,7 +229,9 @@ void units_find(struct fileset *files, const char *folder, units *found)
             continue;
         int number;
         struct unit unit = describe(files, listing->folder, *name, true, &number);
-        if (is_foreign(files, folder, *name, &unit))
+        describe_unindexed(files, listing, *name, &unit, &number);
+        if (is_foreign(files, folder, *name, &unit) ||
+            ((unit.pattern || unit.role == PART_OPTIMIZER) && is_spare_copy(files, listing, *name)))
             continue;
         char *family = arena_strdup(&files->arena, unit.pattern);
         for (char *at = family; at && *at; at++)

@@ -8,6 +8,7 @@ enum unit_kind {
     UNIT_DCP,        /* a folder with .metadata or .distcp files */
     UNIT_INDEX,      /* an index.json and the files that it names */
     UNIT_FILES,      /* one file, or the numbered files of an index that is gone */
+    UNIT_UNINDEXED,  /* ColossalAI's numbered files, whose count only their index gives */
     UNIT_RANKS,      /* a file for each rank */
     UNIT_DCP_SHARDS, /* a safetensors file for each rank, with the offsets of its shards */
     UNIT_JSON,       /* a trainer's small settings file */
@@ -49,10 +50,11 @@ const char *unit_file_name(struct fileset *files, const struct unit *unit, int n
 int read_deepspeed(struct saved *saved, const struct unit *unit, struct error *err);
 int read_dcp(struct saved *saved, const struct unit *unit, struct error *err);
 int read_index(struct saved *saved, const struct unit *unit, struct error *err);
+int read_unindexed(struct saved *saved, const struct unit *unit, struct error *err);
 int read_files(struct saved *saved, const struct unit *unit, struct error *err);
 int read_json(struct saved *saved, const struct unit *unit, struct error *err);
 
-bool deepspeed_is_tag(const struct listing *listing);
+bool deepspeed_is_tag(struct fileset *files, const char *folder);
 /* Whether every file that a DeepSpeed save should have is there. */
 bool deepspeed_is_complete(struct fileset *files, const char *folder);
 /* Whether a torch.save or safetensors file ends as a finished one does. */

@@ -146,3 +146,128 @@ survives() {
 	equal "$(floats mnt/model/sound.bin)" "0 1"
 	problems_say 'a.pt.*storage'
 }
+
+# same_sums A B GLOB...
+same_sums() {
+	equal "$(ckptfs sum "$2" "${@:3}")" "$(ckptfs sum "$1" "${@:3}")"
+}
+
+# The ids are not named, so that a shifted one would show.
+keeps_all_without_index() {
+	copy_case "$FIXTURES/$1"
+	find ckpt -name '*.index.json' -exec "$HARM" {} +
+	equal "$(ckptfs sum --no-infer ckpt model optim)" "$(ckptfs sum --no-infer "$FIXTURES/$1/ckpt" model optim)"
+	equal "$(ckptfs cat ckpt param_groups.json)" "$(ckptfs cat --no-infer "$FIXTURES/$1/ckpt" param_groups.json)"
+	exits 1 ckptfs check ckpt
+	says 'no index\.json'
+	refused ckptfs export ckpt export/model.safetensors out
+}
+
+@test "ColossalAI's shards without their index are still one model and one optimizer" {
+	for harm in rm shred; do
+		HARM=$harm for_each keeps_all_without_index colossalai-{async-safetensors,ddp-sharded,hybrid-pp2-tp2}
+	done
+}
+
+@test "numbered files that do not start at one are the steps of a run" {
+	mkdir run
+	forge 'for n in (100, 200): safetensors(f"run/model-{n:05}.safetensors", {"w": T([2], start=n)})'
+	equal "$(ckptfs cat run model-00200.safetensors/model/w.bin | floats)" "200 201"
+}
+
+@test "a save that has no index yet is left out of its run" {
+	mkdir run
+	for step in 1 2; do copy_case "$FIXTURES/colossalai-ddp-sharded" run/step$step; done
+	rm run/step2/pytorch_optim.bin.index.json
+	mount_at mnt run
+	equal "$(ls mnt)" step1
+}
+
+@test "two ranks from different steps give no mixture" {
+	copy_case "$FIXTURES/deepspeed-pipeline-bf16"
+	forge 'advance_step("ckpt/global_step2/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt", 2)'
+	refused ckptfs cat ckpt optim/1.down.bias/exp_avg.bin
+	says 'step count' 'no majority'
+}
+
+@test "DeepSpeed: the loss of all expert files, or of all optimizer files" {
+	copy_case "$FIXTURES/deepspeed-moe-zero2"
+	rm ckpt/*/layer_*
+	exits 1 ckptfs check ckpt
+	says 'expert.*may be lost'
+	refused ckptfs export ckpt export/model.safetensors out
+	copy_case "$ZERO2" weights
+	rm weights/*/*optim_states.pt
+	exits 1 ckptfs check weights
+	says 'optim_states.pt is missing'
+	same_sums "$ZERO2/ckpt" weights model
+}
+
+@test "universal: swapped model files, a stranger's state, a lost step, a lost model file" {
+	copy_case "$FIXTURES/deepspeed-universal-from-zero3" swapped
+	(cd swapped/global* && mv zero_pp_rank_1_* t && mv zero_pp_rank_2_* zero_pp_rank_1_mp_rank_00_model_states.pt &&
+		mv t zero_pp_rank_2_mp_rank_00_model_states.pt)
+	refused ckptfs cat swapped model/pos.weight.bin
+	says swapped
+
+	local case=$FIXTURES/deepspeed-universal-from-zero2
+	copy_case "$case"
+	cp ckpt/*/zero/blocks.0.down.bias/exp_avg.pt ckpt/*/zero/blocks.0.down.weight/
+	rm ckpt/*/zero/blocks.0.down.bias/step.pt
+	exits 1 ckptfs check ckpt
+	says 'down.weight/exp_avg.pt.*another parameter' 'down.bias/step.pt.*missing'
+	refused ckptfs cat ckpt optim/blocks.0.down.weight/exp_avg.bin
+	same_sums "$case/ckpt" ckpt 'optim/*/exp_avg_sq'
+
+	copy_case "$case" headless
+	rm headless/*/mp_rank_*
+	same_sums "$case/ckpt" headless 'optim/*/exp_avg'
+	exits 1 ckptfs check headless
+	says 'mp_rank_00_model_states.pt.*missing'
+}
+
+@test "sum and stats of everything fail when a lost file has taken tensors" {
+	copy_case "$LLAMA"
+	rm ckpt/model-00002*
+	for command in sum stats; do
+		refused ckptfs "$command" ckpt
+		says model-00002
+	done
+}
+
+ignores_copy() {
+	local case=$FIXTURES/${1%%:*} pair=${1#*:}
+	copy_case "$case"
+	cp "ckpt/${pair%:*}" "ckpt/${pair#*:}"
+	same_sums "$case/ckpt" ckpt
+	exits 0 ckptfs check ckpt
+}
+
+@test "a spare copy of a file is passed over" {
+	for_each ignores_copy safetensors-hf-trainer:optimizer.pt:optimizer{_old,' (1)',' - Copy'}.pt \
+		'torch-rank-dtensors:optim_world_size_4_rank_3.pt:optim_world_size_4_rank_3 (1).pt' \
+		'safetensors-llama-index:model-00003-of-00003.safetensors:model-00003-of-00003 copy.safetensors'
+}
+
+@test "a second optimizer's ids are explained" {
+	copy_case "$FIXTURES/safetensors-hf-trainer"
+	cp ckpt/optimizer.pt ckpt/optimizer_2024.pt
+	exits 0 ckptfs cat ckpt problems.txt
+	says 'optimizer_2024.*another optimizer.*--optim-key'
+}
+
+reads_capitals() {
+	local case=$FIXTURES/${1%:*} suffix=${1#*:} file
+	copy_case "$case"
+	while read -r file; do
+		mv "$file" "${file%.*}.${suffix^^}"
+	done < <(find ckpt -name "*.$suffix")
+	for _ in fresh indexed; do
+		same_sums "$case/ckpt" ckpt model optim
+	done
+}
+
+@test "a suffix in capitals is found from the metadata or index that names it" {
+	for_each reads_capitals dcp-fsdp2-adamw:distcp colossalai-async-safetensors:safetensors colossalai-ddp-sharded:bin \
+		deepspeed-universal-from-zero2:pt
+}

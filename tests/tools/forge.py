@@ -259,10 +259,19 @@ def training(model, stepped=(), **options):
     return {"model": model, "optim": {"state": state, "param_groups": [adamw_group(model, **options)]}}
 
 
-def drop_key(path, key):
-    """Rename a key in the pickle of a torch.save file, as if it had not been saved."""
+def rewrite_zip(path, change):
     with zipfile.ZipFile(path) as archive:
         entries = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in entries.items():
-            archive.writestr(name, data.replace(key.encode(), b"x" * len(key)) if name.endswith(".pkl") else data)
+            archive.writestr(name, change(name, data))
+
+
+def drop_key(path, key):
+    """Rename a key in the pickle of a torch.save file, as if it had not been saved."""
+    rewrite_zip(path, lambda name, data: data.replace(key.encode(), b"x" * len(key)) if name.endswith(".pkl") else data)
+
+
+def advance_step(path, step):
+    """Add one to each float32 step tensor of a torch.save file."""
+    rewrite_zip(path, lambda _, data: struct.pack("<f", step + 1) if data == struct.pack("<f", step) else data)

@@ -46,6 +46,7 @@ static void survey_names(struct ds *ds, struct survey *survey)
         survey->layer_ranks = max_i64(survey->layer_ranks, parsed.kind == DS_LAYER ? parsed.slice + 1 : 0);
         survey->has_plain_model |= parsed.kind == DS_MODEL;
         ds->stage3 |= parsed.kind == DS_RANK_MODEL;
+        ds->has_layers |= parsed.kind == DS_LAYER;
         ds->has_experts |= parsed.kind == DS_EXPERT;
         if (parsed.kind == DS_OPTIMIZER)
             ds->optimizer_prefix = parsed.bf16 ? "bf16_" : "";
@@ -203,22 +204,24 @@ static int read_all(struct ds *ds, struct error *err)
     struct part *parts[] = {ds->main, ds->model_rest, ds->optimizer_rest, ds->by_rank};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         claims_settle(saved, parts[i], 1);
+    if (!ds->optimizer_prefix && !ds->universal && ds->slices[0].buffers.count &&
+        !ds->slices[0].buffers.at[0].flats.count) {
+        problems_add(saved->problems, PROBLEM_DAMAGE,
+                     "the model file describes a ZeRO optimizer, but every *_optim_states.pt is missing; restore them "
+                     "from a copy");
+        ds->main->incomplete |= ds->stage3;
+        saved->lost_optimizer = true;
+    }
     if (ds->stage3 || ds->universal)
         weights_from_masters(ds);
-    else if (ds->optimizer_prefix && (ds->has_experts || ds->slice_count > ds->tp_degree))
+    else if (ds->optimizer_prefix && (ds->has_experts || json_array_size(ds->expert_counts) || ds->has_layers ||
+                                      ds->slice_count > ds->tp_degree))
         find_lost_weights(ds);
     if (json_array_size(ds->groups))
         saved_child(saved, ds_states(ds, ds->main)->parent, "param_groups")->value = json_incref(ds->groups);
     if (ds->offloaded)
         show_offloaded(ds, fileset_join(saved->files, ds->listing->folder, "offloaded_tensors"),
                        saved_child(saved, ds->by_rank->root, "offloaded_tensors"), 0);
-    if (!ds->optimizer_prefix && !ds->universal && ds->slices[0].buffers.count &&
-        !ds->slices[0].buffers.at[0].flats.count) {
-        problems_add(saved->problems, ds->stage3 ? PROBLEM_DAMAGE : PROBLEM_NOTE,
-                     "the model file describes a ZeRO optimizer, but there is no *_optim_states.pt");
-        ds->main->incomplete |= ds->stage3;
-        saved->lost_optimizer = true;
-    }
     return 0;
 }
 

@@ -49,7 +49,7 @@ struct ds {
     struct ds_slice *slices;
     int slice_count, tp_degree;
     const char *optimizer_prefix; /* "bf16_" or ""; NULL without ZeRO files */
-    bool stage3, universal, offloaded, has_experts, auto_ep;
+    bool stage3, universal, offloaded, has_layers, has_experts, auto_ep;
     bool experts_last; /* an expert's partitions are on neighbouring ranks, which is not the default */
     struct map present, buffer_names, grouped;
     json_t *ties;   /* {second name: stored name} */

@@ -190,7 +190,7 @@ static int use_file(void *context, size_t index, struct unfolder *unfolder, stru
     struct ds_name name = batch->names.at[index];
     struct ds_slice *slice = &ds->slices[name.slice];
     struct value root = unfolder->save->root;
-    if (!ds->universal && ds_check_identity(unfolder, err) < 0)
+    if ((!ds->universal || ds->stage3) && ds_check_identity(unfolder, err) < 0)
         return -1;
     if (!value_is_dict(root))
         return fail(err, EINVAL, "%s: does not hold a dict", unfolder->walk.name);

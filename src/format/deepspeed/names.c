@@ -38,12 +38,14 @@ struct ds_name ds_parse_name(const char *name)
     return (struct ds_name){DS_OTHER};
 }
 
-bool deepspeed_is_tag(const struct listing *listing)
+bool deepspeed_is_tag(struct fileset *files, const char *folder)
 {
+    const struct listing *listing = fileset_list(files, folder);
     vec_each (name, &listing->files)
         if (text_has_suffix(*name, "_states.pt") && ds_parse_name(*name).kind != DS_OTHER)
             return true;
-    return false;
+    return ds_is_universal(files, listing) &&
+           listing_find(fileset_list(files, fileset_join(files, folder, "zero")), "optimizer_state.pt");
 }
 
 struct file *ds_file(struct ds *ds, enum ds_file_kind kind, int rank, int slice)

@@ -76,7 +76,7 @@ static void add_state(struct universal *universal, const char *folder, const cha
 /* The converter writes the same files for every parameter, so one that lacks some has lost them. */
 static void find_states(struct universal *universal, const char *folder)
 {
-    static const char *const usual[] = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt"};
+    static const char *const usual[] = {"fp32.pt", "exp_avg.pt", "exp_avg_sq.pt", "step.pt"};
     struct ds *ds = universal->ds;
     struct fileset *files = ds->saved->files;
     bool seen[COUNT_OF(usual)] = {true};
@@ -96,6 +96,36 @@ static void find_states(struct universal *universal, const char *folder)
                     if (seen[i])
                         add_state(universal, folder, parameter->name, usual[i]);
             }
+        }
+    }
+}
+
+/* A master and its moments have one shape. Where they have not, only the model file can say which is the stranger. */
+static void drop_misfits(struct universal *universal)
+{
+    static const char *const alike[] = {"fp32", "exp_avg", "exp_avg_sq"};
+    struct ds *ds = universal->ds;
+    item_each (owner, ds_states(ds, ds->main)) {
+        const struct shape *wanted = map_get(&universal->trained, owner->name);
+        struct item *items[COUNT_OF(alike)];
+        size_t count = 0;
+        bool agree = true;
+        for (size_t i = 0; i < COUNT_OF(alike); i++) {
+            struct item *item = saved_find(ds->saved, owner, alike[i]);
+            if (item && item->tensor) {
+                items[count++] = item;
+                agree &= shape_equal(&item->tensor->shape, &items[0]->tensor->shape);
+            }
+        }
+        for (size_t i = 0; !agree && i < count; i++) {
+            if (wanted && shape_equal(wanted, &items[i]->tensor->shape))
+                continue;
+            problems_add(ds->saved->problems, PROBLEM_DAMAGE,
+                         "%s: has the shape %s, unlike the states beside it, so it is another parameter's; restore it "
+                         "from a copy",
+                         items[i]->key, shape_text(&items[i]->tensor->shape).text);
+            items[i]->tensor = NULL;
+            items[i]->lost = true;
         }
     }
 }
@@ -133,6 +163,7 @@ int ds_read_universal(struct ds *ds, struct error *err)
     int rc = unfold_each(ds->saved, universal.files.at, universal.files.count, use_state, &universal, err);
     if (rc == 0)
         rc = unfold_each(ds->saved, &summary, 1, use_summary, &universal, err);
+    drop_misfits(&universal);
     set_aside_untrained(&universal);
     map_free(&universal.trained);
     vec_free(&universal.files);
