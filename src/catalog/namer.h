@@ -16,7 +16,8 @@ struct saved_state {
 /* A parameter as an optimizer knows it. */
 struct owner {
     const char *saved_name, *fqn;
-    int64_t id; /* -1 where it is keyed by name */
+    const struct item *item; /* the dict of its states, where they are nested */
+    int64_t id;              /* -1 where it is keyed by name */
     VEC(struct saved_state) states;
 };
 
@@ -32,7 +33,7 @@ struct optimizer {
     enum key_style style;
     const char *groups_as;
     json_t *groups; /* with `params` as saved; an empty array if there are none */
-    bool by_id;
+    bool by_id, is_placed;
     enum named_by named_by;
     VEC(struct owner *) owners; /* those in groups come first, in order */
     size_t grouped;
@@ -70,3 +71,6 @@ void adopt_names(struct namer *namer, struct owner **owners, const char **names,
 
 /* ids.c: names the owners of every optimizer. */
 int name_owners(struct namer *namer, struct error *err);
+
+/* structures.c: the fact of that name. Every item must have its place. */
+json_t *describe_structures(struct namer *namer);

@@ -261,6 +261,7 @@ static json_t *place_all(struct namer *namer, entries *named)
             continue;
         }
         place_states(&placer, optimizer);
+        optimizer->is_placed = true;
         describe_optimizer(namer, optimizer, facts);
     }
     place_weights(&placer);
@@ -270,6 +271,7 @@ static json_t *place_all(struct namer *namer, entries *named)
     }
     if (namer->model)
         json_object_set_new(facts, "model", describe_container(namer->model, namer->model_part, saved));
+    json_object_set_new(facts, "structures", describe_structures(namer));
     bool order_known = !saved->order_unreliable && json_array_size(json_object_get(facts, "optimizers")) == 1 &&
                        json_array_size(json_object_get(facts, "groups"));
     json_object_update_new(facts, json_pack("{s:b,s:b,s:b}", "order_known", order_known, "lost_model",

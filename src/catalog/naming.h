@@ -22,6 +22,10 @@ struct naming_options {
  *   model: {folder, steps}       where the model lies in the saved state dict
  *   optimizers: [{folder, steps, keys: nested|flat|prefixed, groups_as: nested|flat|whole, group_count,
  *                 saved_names: {fqn: its name or id there}}]
+ *   structures: {model: {key: template}, states: {fqn: {key: template}}, options: [{key: template} for each group]}
+ *
+ * A template stands for what is no lone tensor (in a group: for what holds one). It is an entry's path, a list of
+ * templates, {dict: {key: template}}, {value: JSON, path}, or null for what cannot be built again.
  */
 int name_items(struct saved *saved, const struct naming_options *options, entries *named, json_t **facts,
                struct error *err);

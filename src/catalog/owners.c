@@ -187,6 +187,8 @@ void collect_owners(struct namer *namer, struct optimizer *optimizer)
         table->path = IN_GROUPS;
     item_each (item, table) {
         namer->lost_optimizer |= item->lost;
+        if (item->first)
+            owner_named(namer, optimizer, item->name)->item = item;
         item_each (state, item)
             add_state(namer, owner_named(namer, optimizer, item->name), state->name, state);
     }

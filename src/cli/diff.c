@@ -64,13 +64,29 @@ static void list_paths(struct differ *differ)
             vec_push(&differ->comparisons, (struct comparison){present(differ->a, *path), present(differ->b, *path)});
 }
 
-static const char *brief(struct arena *arena, const json_t *value)
+static size_t start_of_character(const char *text, size_t at)
+{
+    while (at && (text[at] & 0xc0) == 0x80)
+        at--;
+    return at;
+}
+
+/* Of a long value, the stretch around where it first differs from the other, which may be NULL. */
+static const char *brief(struct arena *arena, const json_t *value, const json_t *other)
 {
     enum { LONGEST = 40 };
-    struct buffer text = {0};
+    struct buffer text = {0}, theirs = {0};
     json_write(&text, value);
-    const char *shown = text.length > LONGEST ? "..." : arena_strdup(arena, buffer_text(&text));
+    json_write(&theirs, other);
+    size_t same = 0;
+    while (same < min_u64(text.length, theirs.length) && text.data[same] == theirs.data[same])
+        same++;
+    size_t first = text.length > LONGEST && same > LONGEST / 2 ? start_of_character(text.data, same - LONGEST / 2) : 0;
+    size_t end = start_of_character(buffer_text(&text), min_u64(text.length, first + LONGEST));
+    const char *shown = arena_format(arena, "%s%.*s%s", first ? "..." : "", (int)(end - first), text.data + first,
+                                     end < text.length ? "..." : "");
     buffer_free(&text);
+    buffer_free(&theirs);
     return shown;
 }
 
@@ -88,9 +104,9 @@ static void add_values(struct differ *differ, const char *path, const json_t *a,
 {
     struct arena *arena = &differ->call->arena;
     if (!a || !b)
-        add_row(differ, path, a ? "removed" : "added", NULL, brief(arena, a ? a : b));
+        add_row(differ, path, a ? "removed" : "added", NULL, brief(arena, a ? a : b, NULL));
     else if (!values_equal(a, b))
-        add_row(differ, path, "changed", NULL, arena_format(arena, "%s -> %s", brief(arena, a), brief(arena, b)));
+        add_row(differ, path, "changed", NULL, arena_format(arena, "%s -> %s", brief(arena, a, b), brief(arena, b, a)));
 }
 
 static void add_tensors(struct differ *differ, const struct comparison *comparison)

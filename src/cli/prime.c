@@ -70,6 +70,22 @@ static int choose(struct invocation *call, const struct snapshot *snapshot, stri
                : 0;
 }
 
+static void warn_of_new_group(const struct invocation *call, const struct snapshot *snapshot)
+{
+    json_t *defaults = optimizer_defaults(snapshot->chosen), *value;
+    const char *key;
+    if (!call->group_options)
+        say("the new group has torch's default options, and loading it replaces the trainer's own; give yours with "
+            "--set lr=..., or edit param_groups.json");
+    json_object_foreach (call->group_options, key, value)
+        if (!json_object_get(defaults, key))
+            say("--set %s: this optimizer has no such option, so it changes nothing unless your trainer reads it", key);
+    if (call->all)
+        say("--all has taken buffers, and ties that the files do not show, for parameters too; if the model has any, "
+            "`ckptfs revert` and give GLOBs instead");
+    json_decref(defaults);
+}
+
 static int run(struct invocation *call, struct error *err)
 {
     struct opened opened;
@@ -81,10 +97,9 @@ static int run(struct invocation *call, struct error *err)
     int rc = choose(call, opened.scene->moment, &priming.fqns, err) < 0
                  ? -1
                  : change_prime(opened.scene->checkpoint->overlay, &priming, err);
-    if (rc == 0 && priming.made_group && !call->group_options)
-        say("the new group has torch's default options, and loading it replaces the trainer's own; give yours with "
-            "--set lr=..., or edit param_groups.json");
-    else if (rc == 0 && !table.cells.count && !priming.made_group)
+    if (rc == 0 && priming.made_group)
+        warn_of_new_group(call, opened.scene->moment);
+    else if (rc == 0 && !table.cells.count)
         say("no state is missing");
     rc = rc < 0 ? rc : print_table(call, &table, err);
     table_free(&table);

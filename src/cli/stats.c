@@ -34,6 +34,12 @@ static double figure(const struct stats *stats, int column)
     return column >= MIN && finite == 0 ? NAN : figures[column];
 }
 
+/* A tensor with nothing finite in it is what the user is looking for; an empty one is not. */
+static int urgency(const struct stats *stats)
+{
+    return stats_finite(stats) ? 0 : stats->count ? 1 : -1;
+}
+
 static int compare_rows(const void *left, const void *right, void *context)
 {
     const struct measurement *a = left, *b = right;
@@ -41,7 +47,7 @@ static int compare_rows(const void *left, const void *right, void *context)
         order = column == DTYPE ? strcmp(dtype_name(a->entry->tensor->dtype), dtype_name(b->entry->tensor->dtype)) : 0;
     double ours = figure(&a->stats, column), theirs = figure(&b->stats, column);
     if (column > DTYPE)
-        order = isnan(ours) || isnan(theirs) ? !!isnan(ours) - !!isnan(theirs)
+        order = isnan(ours) || isnan(theirs) ? urgency(&b->stats) - urgency(&a->stats)
                                              : ((ours < theirs) - (ours > theirs)) * (column == MIN ? -1 : 1);
     return order ? order : text_compare_natural(a->entry->path, b->entry->path);
 }

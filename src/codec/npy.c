@@ -31,6 +31,22 @@ static bool parse_shape(const char *text, struct shape *shape)
     return *text == ')' && shape_is_sane(shape);
 }
 
+/* The bytes must reach past the header's length, if only as zeros. */
+static uint64_t header_end(const char *bytes, size_t *start)
+{
+    size_t width = bytes[MAGIC_SIZE] == 1 ? 2 : 4;
+    *start = MAGIC_SIZE + 2 + width;
+    return memcmp(bytes, MAGIC, MAGIC_SIZE) == 0 ? *start + load_le(bytes + MAGIC_SIZE + 2, width) : UINT64_MAX;
+}
+
+bool npy_is_header(struct window window)
+{
+    char bytes[16];
+    size_t start;
+    struct error ignored;
+    return window_read(window, 0, bytes, sizeof bytes, &ignored) == 0 && header_end(bytes, &start) == window.length;
+}
+
 int npy_read(struct window window, struct array *array, struct error *err)
 {
     const char *name = window.file->name;
@@ -38,9 +54,9 @@ int npy_read(struct window window, struct array *array, struct error *err)
     size_t available = min_u64(window.length, LONGEST_HEADER);
     if (window_read(window, 0, bytes, available, err) < 0)
         return -1;
-    size_t width = bytes[MAGIC_SIZE] == 1 ? 2 : 4, start = MAGIC_SIZE + 2 + width;
-    uint64_t end = start + load_le(bytes + MAGIC_SIZE + 2, width);
-    if (memcmp(bytes, MAGIC, MAGIC_SIZE) != 0 || end > available)
+    size_t start;
+    uint64_t end = header_end(bytes, &start);
+    if (end > available)
         return fail(err, EINVAL, "%s: is not a .npy file, or is cut short inside its header", name);
     bytes[end] = '\0';
 

@@ -272,6 +272,30 @@ static void note_unmatched(struct chooser *chooser)
         export_note(chooser->export, "lacks %zu keys that the --like checkpoint has, such as %s", count, first);
 }
 
+/* A loader takes the options by the group's position, whichever parameters that has. */
+static void note_other_grouping(struct export *export, const json_t *ours, const json_t *theirs)
+{
+    struct map group_of = {0};
+    const json_t *group, *name;
+    const char *stray = NULL;
+    size_t g, i;
+    json_array_foreach (theirs, g, group)
+        json_array_foreach (json_object_get(group, "params"), i, name)
+            map_put(&group_of, json_string_value(name), group);
+    json_array_foreach (ours, g, group) {
+        json_array_foreach (json_object_get(group, "params"), i, name) {
+            const json_t *other = map_get(&group_of, json_string_value(name));
+            stray = !stray && other && other != json_array_get(theirs, g) ? json_string_value(name) : stray;
+        }
+    }
+    if (stray)
+        export_note(export,
+                    "puts %s in another group than the --like checkpoint does, so the trainer may give it that other "
+                    "group's options; set the options again after loading, or edit param_groups.json",
+                    stray);
+    map_free(&group_of);
+}
+
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
 {
     const struct view *view = export->view;
@@ -290,6 +314,8 @@ void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
     add_other_items(&chooser, keep_groups);
     if (like)
         note_unmatched(&chooser);
+    if (like && has_optimizer(view))
+        note_other_grouping(export, view->groups, json_object_get(like->facts, "groups"));
     map_free(&chooser.layout_keys);
     map_free(&chooser.optimizer_of);
     map_free(&chooser.taken);

@@ -64,6 +64,7 @@ void export_free(struct export *export)
         file_free(*file);
     vec_each (value, &export->values)
         json_decref(*value);
+    map_free(&export->nested);
     vec_free(&export->opened);
     vec_free(&export->values);
     vec_free(&export->files);
@@ -167,7 +168,7 @@ void export_check(struct export *export, unsigned carries)
                                        "with only= or skip= exports what is left",
                                        problems_first(&view->snapshot->catalog->problems, &export->arena));
     vec_each (member, &view->members) {
-        count(&extras, member->entry->role == ROLE_EXTRA, member->path);
+        count(&extras, member->entry->role == ROLE_EXTRA && !map_get(&export->nested, member->path), member->path);
         count(&missing, member->entry->origin == ORIGIN_MISSING, member->path);
         count(&unnamed, member->entry->named_by == NAMED_NONE, member->path);
     }

@@ -42,6 +42,7 @@ struct export
 
     void *plan; /* the kind's own, in the arena */
     void (*free_plan)(void *plan);
+    struct map nested; /* paths of the catalog that it carries inside a list or dict */
     VEC(struct file *) opened;
     VEC(json_t *) values;
     struct arena arena;

@@ -1,18 +1,24 @@
 /* state.pt, keyed by FQN as get_state_dict gives it, and optimizer.pt, keyed by position as optimizer.state_dict() is.
  */
-#include "export/exporter.h"
+#include "export/structures.h"
 
-static void write_states(struct torch_writer *writer, const struct view_parameter *parameter)
+static void write_states(struct torch_writer *writer, const struct export *export,
+                         const struct view_parameter *parameter)
 {
+    const struct structures *structures = export->plan;
     pickle_open_dict(&writer->pickle);
     vec_each (state, &parameter->states) {
+        if (map_get(&export->nested, (*state)->entry->path))
+            continue;
         pickle_string(&writer->pickle, (*state)->entry->state);
         write_member(writer, *state);
     }
+    structures_write(writer, structures, json_object_get(structures->states, parameter->parameter->fqn), false);
     pickle_close_dict(&writer->pickle);
 }
 
-static void write_groups(struct torch_writer *writer, const json_t *groups, bool by_position)
+static void write_groups(struct torch_writer *writer, const struct structures *structures, const json_t *groups,
+                         bool by_position)
 {
     struct buffer *out = &writer->pickle;
     const json_t *group, *name;
@@ -23,6 +29,7 @@ static void write_groups(struct torch_writer *writer, const json_t *groups, bool
     json_array_foreach (groups, g, group) {
         pickle_open_dict(out);
         torch_writer_options(writer, group);
+        structures_write(writer, structures, json_array_get(structures->options, g), true); /* the later pair counts */
         pickle_string(out, "params");
         pickle_op(out, OP_EMPTY_LIST);
         json_array_foreach (json_object_get(group, "params"), i, name) {
@@ -37,8 +44,9 @@ static void write_groups(struct torch_writer *writer, const json_t *groups, bool
     }
 }
 
-static void write_optimizer(struct torch_writer *writer, const struct view *view, bool by_position)
+static void write_optimizer(struct torch_writer *writer, const struct export *export, bool by_position)
 {
+    const struct view *view = export->view;
     struct buffer *out = &writer->pickle;
     struct map by_name = {0};
     const json_t *group, *name;
@@ -52,7 +60,7 @@ static void write_optimizer(struct torch_writer *writer, const struct view *view
             map_put(&by_name, parameter->fqn, parameter);
         } else if (parameter->states.count) {
             pickle_string(out, parameter->fqn);
-            write_states(writer, parameter);
+            write_states(writer, export, parameter);
         }
     }
     json_array_foreach (view->groups, g, group) {
@@ -60,13 +68,13 @@ static void write_optimizer(struct torch_writer *writer, const struct view *view
             const struct view_parameter *parameter = map_get(&by_name, json_string_value(name));
             if (parameter) {
                 pickle_int(out, position);
-                write_states(writer, parameter);
+                write_states(writer, export, parameter);
             }
             position++;
         }
     }
     pickle_close_dict(out);
-    write_groups(writer, view->groups, by_position);
+    write_groups(writer, export->plan, view->groups, by_position);
     pickle_close_dict(out);
     map_free(&by_name);
 }
@@ -85,10 +93,12 @@ static void build_state(const struct export *export, const struct export_file *f
         pickle_string(&writer.pickle, (*weight)->fqn);
         write_member(&writer, *weight);
     }
+    const struct structures *structures = export->plan;
+    structures_write(&writer, structures, structures->model, false);
     pickle_close_dict(&writer.pickle);
     if (has_optimizer(export->view)) {
         pickle_string(&writer.pickle, "optimizer");
-        write_optimizer(&writer, export->view, false);
+        write_optimizer(&writer, export, false);
     }
     pickle_close_dict(&writer.pickle);
     torch_writer_end(&writer, out);
@@ -97,6 +107,7 @@ static void build_state(const struct export *export, const struct export_file *f
 
 void plan_state(struct export *export)
 {
+    structures_plan(export, CARRIES_MODEL | CARRIES_OPTIMIZER);
     export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER);
     export_add(export, "state.pt", build_state, NULL);
 }
@@ -106,7 +117,7 @@ static void build_optimizer(const struct export *export, const struct export_fil
     (void)file;
     struct torch_writer writer;
     torch_writer_begin(&writer);
-    write_optimizer(&writer, export->view, true);
+    write_optimizer(&writer, export, true);
     torch_writer_end(&writer, out);
 }
 
@@ -128,6 +139,7 @@ bool offers_optimizer(const struct view *view)
 
 void plan_optimizer(struct export *export)
 {
+    structures_plan(export, CARRIES_OPTIMIZER);
     export_check(export, CARRIES_OPTIMIZER);
     vec_each (parameter, &export->view->parameters)
         if (parameter->states.count && !parameter->parameter->group)

@@ -206,6 +206,10 @@ static void add_parameter(struct export *export, const char *tag, const struct v
         has_master |= text_is((*state)->entry->state, MASTER);
         add_state(export, tag, parameter->fqn, (*state)->entry->state, *state);
     }
+    if (has_master && parameter->weight && parameter->weight->source->changed_ns && !parameter->weight->source->state &&
+        !parameter->weight->entry->is_master)
+        export_note(export, "has the master of %s, and not the weight that was written; write %s/" MASTER " too",
+                    parameter->weight->path, parameter->path);
     if (!has_master && parameter->weight)
         add_state(export, tag, parameter->fqn, MASTER, parameter->weight);
     else if (!has_master)
@@ -235,17 +239,19 @@ void plan_universal(struct export *export)
         if (is_trained(parameter))
             add_parameter(export, tag, parameter);
     size_t untrained = 0;
+    const char *first = NULL;
     vec_each (member, &view->members) {
         if (member->entry->role == ROLE_MODEL && !map_get(&plan->trained, member->fqn)) {
             add_state(export, tag, member->fqn, MASTER, member);
-            untrained++;
+            first = first || member->entry->tied_to ? first : member->path;
+            untrained += !member->entry->tied_to;
         }
     }
     if (untrained)
         export_note(export,
-                    "holds %zu buffers, ties and frozen weights, which DeepSpeed before 0.20 does not load from a "
-                    "universal checkpoint",
-                    untrained);
+                    "holds %zu buffers and frozen weights, such as %s. From a universal checkpoint DeepSpeed loads no "
+                    "frozen weight, and buffers only since 0.20: load export/model.safetensors into engine.module too",
+                    untrained, first);
     export_add(export, arena_format(&export->arena, "universal/%s/zero/optimizer_state.pt", tag), build_summary, NULL);
     export_add(export, arena_format(&export->arena, "universal/%s/mp_rank_00_model_states.pt", tag), build_model, NULL)
         ->count = 1;

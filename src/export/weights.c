@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "base/disk.h"
 #include "codec/safetensors.h"
+#include "codec/sniff.h"
 #include "export/exporter.h"
 
 #define LARGEST_SHARD 5000000000ULL
@@ -18,8 +19,17 @@ static const char *const ASSETS[] = {
     "*.tiktoken",
     "chat_template.*",
     "*processor_config.json",
+    "tekken.json",
+    "*.spm",
+    "*.codes",
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
+    "*processing_*.py",
     NULL,
 };
+static const char *const NOT_ASSETS[] = {"*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json", "*.md", ".*", NULL};
+static const char MORE_TEMPLATES[] = "additional_chat_templates";
 
 static const char *key_of(struct arena *arena, const struct member *member)
 {
@@ -110,6 +120,18 @@ void plan_optim_safetensors(struct export *export)
     export_add(export, "optim.safetensors", build_image, image)->count = image->count;
 }
 
+static void add_asset(struct export *export, const char *root, const char *path, const char *name)
+{
+    struct file *file = export_open(export, root, path);
+    struct error accident = {0};
+    if (!file->fault && text_has_suffix(name, ".json"))
+        sniff_explain(window_whole(file), &accident);
+    if (accident.code)
+        export_note(export, "has a file that cannot be loaded: %s", accident.text);
+    if (!file->fault)
+        export_add_copy(export, arena_format(&export->arena, "hf/%s", name), file, false);
+}
+
 static bool add_assets_from(struct export *export, const char *root, const char *folder)
 {
     struct fileset files;
@@ -117,12 +139,16 @@ static bool add_assets_from(struct export *export, const char *root, const char 
     const struct listing *listing = fileset_list(&files, folder);
     bool found = export->options->hf_assets || listing_find(listing, "config.json");
     vec_each (name, &listing->files) {
-        struct file *file = found && text_matches_any(*name, ASSETS)
-                                ? export_open(export, root, fileset_join(&files, folder, *name))
-                                : NULL;
-        if (file && !file->fault)
-            export_add_copy(export, arena_format(&export->arena, "hf/%s", *name), file, false);
+        if (found && text_matches_any(*name, ASSETS))
+            add_asset(export, root, fileset_join(&files, folder, *name), *name);
+        else if (export->options->hf_assets && !text_matches_any(*name, NOT_ASSETS))
+            export_note(export, "leaves out %s of --hf-assets; copy it yourself if the model needs it", *name);
     }
+    const struct listing *templates = fileset_list(&files, fileset_join(&files, folder, MORE_TEMPLATES));
+    vec_each (name, &templates->files)
+        if (found)
+            add_asset(export, root, fileset_join(&files, templates->folder, *name),
+                      fileset_join(&files, MORE_TEMPLATES, *name));
     found = listing_find(listing, "config.json");
     fileset_free(&files);
     return found;

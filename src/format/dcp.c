@@ -76,6 +76,7 @@ static struct item *make_item(struct dcp *dcp, const char *key, const json_t *st
         char digits[24];
         snprintf(digits, sizeof digits, "%lld", json_integer_value(step));
         const char *name = json_is_string(step) ? json_string_value(step) : digits;
+        item->is_list = json_is_integer(step);
         const struct item *existing = saved_find(saved, item, name);
         item = existing && (i + 1 == count || existing->key) ? saved_new_child(saved, item, name)
                                                              : saved_child(saved, item, name);

@@ -12,8 +12,9 @@ struct item {
     struct item *parent, *first, *last, *next;
     struct tensor *tensor; /* several items may share one */
     json_t *value;
-    bool sharded; /* rank files recorded how it is cut */
-    bool lost;    /* its name is known, and nothing else */
+    bool sharded;               /* rank files recorded how it is cut */
+    bool is_list, has_odd_keys; /* its children's names were positions; or were keys that are not text */
+    bool lost;                  /* its name is known, and nothing else */
 
     struct claims *claims; /* what files have said of it, until that is settled */
     const char *path;      /* where the catalog has put it */

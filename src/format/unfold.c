@@ -62,6 +62,8 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
     int rc = saved_check_keys(value_length(value), unfolder->walk.name, err);
     for (size_t i = 0; rc == 0 && i < value_length(value); i++) {
         name.length = 0;
+        item->is_list = !value_is_dict(value);
+        item->has_odd_keys |= value_is_dict(value) && !value_string(value_key(value, i));
         if (value_is_dict(value))
             rc = pickle_key_text(&unfolder->walk, value_key(value, i), depth, &name, err);
         else

@@ -9,8 +9,7 @@
 
 #define SETTLED_SECONDS 1.0
 
-/* The same on every mount, and in readdir. */
-static ino_t serial_of(const char *path)
+ino_t serial_of(const char *path)
 {
     return XXH3_64bits(path, strlen(path)) >> 1 | 2;
 }

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -58,6 +59,23 @@ bool process_is_called(pid_t pid, const char *name)
     char own[64];
     unsigned long flags;
     return read_status(pid, own, &flags) && text_is(own, name);
+}
+
+/* A line of /proc/PID/maps is "range permissions offset device inode path". */
+bool process_has_mapped(pid_t pid, ino_t file)
+{
+    char path[64], wanted[32], *line = NULL;
+    size_t room = 0;
+    bool found = false;
+    snprintf(path, sizeof path, "/proc/%d/maps", pid);
+    snprintf(wanted, sizeof wanted, " %ju ", (uintmax_t)file);
+    FILE *maps = fopen(path, "re");
+    while (maps && !found && getline(&line, &room, maps) > 0)
+        found = strstr(line, " rw-s ") && strstr(line, wanted);
+    if (maps)
+        fclose(maps);
+    free(line);
+    return found;
 }
 
 static bool path_ends_in(char *path, const char *name)

@@ -28,6 +28,7 @@ static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
     struct server *server = server_of(request);
     struct fuse_entry_param entry;
     char *path = inode_path(server, parent, name);
+    abandon_header(server, path, fuse_req_ctx(request)->pid);
     int code = look_up(server, path, fuse_req_ctx(request)->pid, &entry);
     free(path);
     if (code)
@@ -118,7 +119,8 @@ static void on_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_info
     pthread_mutex_lock(&server->lock);
     bool staged = inode->phantom || (info->flags & O_ACCMODE) != O_RDONLY;
     pthread_mutex_unlock(&server->lock);
-    int code = staged ? open_for_writing(server, inode, path, info) : open_for_reading(server, inode, path, info);
+    int code = staged ? open_for_writing(server, inode, path, fuse_req_ctx(request)->pid, info)
+                      : open_for_reading(server, inode, path, info);
     free(path);
     if (code)
         fuse_reply_err(request, code);

@@ -31,6 +31,7 @@ struct inode {
 
     struct stage *stage; /* a write in progress */
     enum phantom phantom;
+    pid_t awaited; /* has closed it after a .npy header, and will open it again */
 };
 
 typedef VEC(struct inode *) inodes;
@@ -44,6 +45,7 @@ struct handle {
     bool follows;          /* it shows a write at once, as a tensor's file does */
     struct stage *stage;
     int flags; /* of a writer's open */
+    atomic_bool closed_early;
     char *path;
     children list; /* of a folder */
     struct arena arena;
@@ -101,6 +103,8 @@ void inode_settle_locked(struct server *server, struct inode *inode);
 void inodes_free(struct server *server);
 
 /* attributes.c */
+/* The inode number that users see: the same on every mount, and in readdir. */
+ino_t serial_of(const char *path);
 void fill_attributes(const struct server *server, const char *path, enum node_type type, bool writable, uint64_t size,
                      int64_t time_ns, struct stat *status);
 /* Fills in an entry and counts the lookup; the caller must reply with it. Returns an errno value, or 0. */
@@ -118,7 +122,10 @@ void watcher_catch_up(struct server *server);
 void add_read_operations(struct fuse_lowlevel_ops *operations);
 void add_write_operations(struct fuse_lowlevel_ops *operations);
 /* writes.c; returns an errno value, or 0. */
-int open_for_writing(struct server *server, struct inode *inode, const char *path, struct fuse_file_info *info);
+int open_for_writing(struct server *server, struct inode *inode, const char *path, pid_t opener,
+                     struct fuse_file_info *info);
+/* Drops a lone .npy header whose writer has gone without coming back for the data. */
+void abandon_header(struct server *server, const char *path, pid_t asker);
 void close_writer(struct server *server, struct handle *handle);
 struct handle *handle_new(struct server *server, struct inode *inode, const char *path) NEVER_NULL;
 void handle_free(struct server *server, struct handle *handle);

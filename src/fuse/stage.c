@@ -5,6 +5,7 @@
 
 #include "base/checked.h"
 #include "base/disk.h"
+#include "codec/npy.h"
 #include "fuse/process.h"
 #include "tree/edit.h"
 
@@ -22,7 +23,9 @@ struct stage {
     uint64_t largest;  /* that a valid value could be */
     int64_t base_time; /* of the contents that it was filled from; 0 if they have been replaced */
     bool untouched;    /* fresh, and not written since */
+    bool has_elements;
     pid_t writer;
+    bool paged; /* something has come through a mapping */
 };
 
 static uint64_t largest_value(const struct node *node)
@@ -46,7 +49,7 @@ struct stage *stage_new(const struct node *near, const char *path, bool fresh, s
     *stage = (struct stage){
         1, near->tree, node_copy(near), fd, .filled = fresh, .path = path ? xstrdup(path) : NULL, .untouched = fresh};
     stage->largest = path ? largest_value(near) : MAX_TENSOR_BYTES;
-
+    stage->has_elements = path && near->slot->kind == SLOT_TENSOR && region_count(&near->slot->region) > 0;
     pthread_mutex_init(&stage->lock, NULL);
     return stage;
 }
@@ -164,6 +167,7 @@ int stage_write(struct stage *stage, int64_t offset, size_t length, const void *
     rc = rc < 0 ? rc : check_size(stage, end, err);
     if (rc == 0 && disk_write(stage->fd, bytes, length, (int64_t)start, "in the overlay", err) < 0)
         rc = give_up(stage, err);
+    stage->paged |= !writer;
     if (rc == 0)
         mark_changed(stage, end > stage->size ? end : stage->size, writer);
     pthread_mutex_unlock(&stage->lock);
@@ -201,6 +205,29 @@ static int commit(struct stage *stage, const char *path, struct error *err)
         node_release(&node);
     }
     return rc < 0 ? -1 : 1;
+}
+
+bool stage_awaits_pages(struct stage *stage)
+{
+    pthread_mutex_lock(&stage->lock);
+    bool awaits = stage->dirty && !stage->broken && !stage->base_time && !stage->paged;
+    pthread_mutex_unlock(&stage->lock);
+    return awaits;
+}
+
+pid_t stage_awaits_data(struct stage *stage)
+{
+    pthread_mutex_lock(&stage->lock);
+    bool awaits = stage->dirty && !stage->broken && !stage->base_time && stage->path &&
+                  form_of_name(stage->path) == FORM_NPY && stage->has_elements;
+    if (awaits) {
+        struct file *file = file_adopt(stage->fd, stage->path);
+        awaits = npy_is_header(window_whole(file));
+        file_free(file);
+    }
+    pid_t writer = awaits ? stage->writer : 0;
+    pthread_mutex_unlock(&stage->lock);
+    return writer;
 }
 
 int stage_flush(struct stage *stage, pid_t closer, struct error *err)

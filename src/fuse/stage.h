@@ -18,9 +18,14 @@ bool stage_is_dirty(struct stage *stage);
 bool stage_is_sound(struct stage *stage);
 
 ssize_t stage_read(struct stage *stage, uint64_t offset, size_t length, void *out, struct error *err);
-/* A negative offset appends. */
+/* A negative offset appends. The writer is 0 for the pages of a mapping. */
 int stage_write(struct stage *stage, int64_t offset, size_t length, const void *bytes, pid_t writer, struct error *err);
 int stage_truncate(struct stage *stage, uint64_t size, pid_t writer, struct error *err);
+
+/* Whether it replaces the contents, and nothing has come through a mapping yet. */
+bool stage_awaits_pages(struct stage *stage);
+/* Its writer, if it holds a .npy header and nothing more; else 0. */
+pid_t stage_awaits_data(struct stage *stage);
 
 /* Commits it if it has changed; 1 if it did. A refused one keeps its bytes, since the writer may not be done.
  * `closer` is the process whose close this is, or 0. */

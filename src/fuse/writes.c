@@ -36,13 +36,16 @@ static void attach(struct server *server, struct inode *inode, const char *path,
     pthread_mutex_unlock(&server->lock);
 }
 
-int open_for_writing(struct server *server, struct inode *inode, const char *path, struct fuse_file_info *info)
+int open_for_writing(struct server *server, struct inode *inode, const char *path, pid_t opener,
+                     struct fuse_file_info *info)
 {
     struct error err;
     bool truncates = info->flags & O_TRUNC;
     pthread_mutex_lock(&server->lock);
     bool is_temporary = inode->phantom == PHANTOM_TEMPORARY;
-    bool joins = inode->stage && (is_temporary || (!truncates && stage_is_sound(inode->stage) &&
+    bool is_for_another = inode->awaited && inode->awaited != opener;
+    inode->awaited = 0;
+    bool joins = inode->stage && (is_temporary || (!truncates && !is_for_another && stage_is_sound(inode->stage) &&
                                                    (inode->phantom || stage_is_dirty(inode->stage))));
     struct stage *stage = joins ? stage_hold(inode->stage) : NULL;
     bool fresh = truncates || inode->phantom;
@@ -61,20 +64,42 @@ int open_for_writing(struct server *server, struct inode *inode, const char *pat
     return 0;
 }
 
+/* Returns the stage, for the caller to drop. */
+static struct stage *end_writing_locked(struct server *server, struct inode *inode)
+{
+    struct stage *done = inode->stage;
+    inode->stage = NULL;
+    inode->cached_time = inode->cached_time ? -1 : 0; /* the page cache may hold what was refused */
+    inode_set_phantom_locked(server, inode, PHANTOM_NOT);
+    server->asked++;
+    pthread_cond_signal(&server->wake);
+    return done;
+}
+
+void abandon_header(struct server *server, const char *path, pid_t asker)
+{
+    struct stage *done = NULL;
+    pthread_mutex_lock(&server->lock);
+    struct inode *inode = map_get(&server->by_path, path);
+    if (inode && inode->awaited && inode->awaited != asker && !process_is_running(inode->awaited)) {
+        inode->awaited = 0;
+        done = inode->writers ? NULL : end_writing_locked(server, inode);
+    }
+    pthread_mutex_unlock(&server->lock);
+    if (done)
+        stage_finish(done, true); /* which refuses it, and says so */
+    stage_drop(done);
+}
+
 void close_writer(struct server *server, struct handle *handle)
 {
     struct inode *inode = handle->inode;
     struct stage *done = NULL;
-    stage_finish(handle->stage, handle->flags & (O_TRUNC | O_EXCL));
+    if (!handle->closed_early)
+        stage_finish(handle->stage, handle->flags & (O_TRUNC | O_EXCL));
     pthread_mutex_lock(&server->lock);
-    if (--inode->writers == 0 && inode->phantom != PHANTOM_TEMPORARY) {
-        done = inode->stage;
-        inode->stage = NULL;
-        inode->cached_time = inode->cached_time ? -1 : 0; /* the page cache may hold what was refused */
-        inode_set_phantom_locked(server, inode, PHANTOM_NOT);
-        server->asked++;
-        pthread_cond_signal(&server->wake);
-    }
+    if (--inode->writers == 0 && inode->phantom != PHANTOM_TEMPORARY && !inode->awaited)
+        done = end_writing_locked(server, inode);
     pthread_mutex_unlock(&server->lock);
     stage_drop(done);
     stage_drop(handle->stage);
@@ -144,8 +169,8 @@ static void on_write(fuse_req_t request, fuse_ino_t number, const char *bytes, s
     struct handle *handle = handle_of(info);
     struct error err = {EBADF};
     bool appends = handle->flags & O_APPEND && !info->writepage;
-    if (!handle->stage ||
-        stage_write(handle->stage, appends ? -1 : offset, size, bytes, fuse_req_ctx(request)->pid, &err) < 0)
+    if (!handle->stage || stage_write(handle->stage, appends ? -1 : offset, size, bytes,
+                                      info->writepage ? 0 : fuse_req_ctx(request)->pid, &err) < 0)
         fuse_reply_err(request, err.code);
     else
         fuse_reply_write(request, size);
@@ -172,10 +197,29 @@ static void flush(fuse_req_t request, const struct handle *handle, pid_t closer)
     reply_to_change(request, rc, &err);
 }
 
+/* NumPy's memmap gives a new file its size, maps it and closes it, all before the first value is stored; and
+ * open_memmap closes it once before that, after the header. Neither close means that the writer is done. */
+static bool closes_early(struct server *server, struct handle *handle, pid_t closer)
+{
+    if (!handle->stage || (handle->flags & O_ACCMODE) != O_RDWR || !closer || process_was_killed(closer))
+        return false;
+    bool has_only_header = stage_awaits_data(handle->stage) == closer;
+    pthread_mutex_lock(&server->lock);
+    handle->closed_early = has_only_header;
+    handle->inode->awaited = has_only_header ? closer : 0;
+    pthread_mutex_unlock(&server->lock);
+    return has_only_header ||
+           (stage_awaits_pages(handle->stage) && process_has_mapped(closer, serial_of(handle->path)));
+}
+
 static void on_flush(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
     (void)number;
-    flush(request, handle_of(info), fuse_req_ctx(request)->pid);
+    pid_t closer = fuse_req_ctx(request)->pid;
+    if (closes_early(server_of(request), handle_of(info), closer))
+        fuse_reply_err(request, 0);
+    else
+        flush(request, handle_of(info), closer);
 }
 
 static void on_fsync(fuse_req_t request, fuse_ino_t number, int data_only, struct fuse_file_info *info)

@@ -174,6 +174,32 @@ static void store_groups(struct overlay *overlay, const json_t *groups)
     buffer_free(&text);
 }
 
+/* Slips that a trainer would notice only at its first step, such as YAML's reading 3e-4 as text. */
+static int check_options(const json_t *group, const json_t *before, struct error *err)
+{
+    const char *key;
+    const json_t *was;
+    json_object_foreach ((json_t *)before, key, was) {
+        const json_t *option = json_object_get(group, key);
+        double number;
+        if (json_is_number(was) && !json_to_number(option, &number) && (json_is_string(option) || text_is(key, "lr")))
+            return fail(err, EINVAL, "`%s` must be a number, without quotes", key);
+        if (json_is_array(was) && option && !json_is_array(option) && !json_is_null(option))
+            return fail(err, EINVAL, "`%s` must be a list of %zu values, in brackets", key, json_array_size(was));
+    }
+    return 0;
+}
+
+static int check_given_options(const struct optimizer_kind *kind, const json_t *options, struct error *err)
+{
+    json_t *defaults = optimizer_defaults(kind), *group = json_deep_copy(defaults);
+    json_object_update(group, (json_t *)options);
+    int rc = check_options(group, defaults, err);
+    json_decref(group);
+    json_decref(defaults);
+    return rc < 0 ? fail_in(err, "--set") : 0;
+}
+
 /* For a checkpoint with no optimizer at all. Primed parameters join the one group by themselves. */
 static json_t *make_group(const struct snapshot *snapshot, const struct priming *priming)
 {
@@ -193,6 +219,8 @@ static int prime_all(struct primer *primer, struct priming *priming, struct erro
                  ? fail(err, EINVAL,
                         "--set is for a checkpoint without an optimizer; edit param_groups.json in a mount instead")
                  : 0;
+    if (group)
+        rc = check_given_options(primer->snapshot->chosen, priming->options, err);
     primer->new_group = group;
     priming->made_group = group != NULL;
     vec_each (fqn, &priming->fqns)
@@ -310,18 +338,6 @@ static void keep_reals(json_t *now, const json_t *before)
     }
 }
 
-/* YAML reads 3e-4 as text, which a trainer would only notice at its first step. */
-static int check_numbers(const json_t *group, const json_t *before, struct error *err)
-{
-    const char *key;
-    const json_t *option;
-    json_object_foreach ((json_t *)group, key, option) {
-        if (json_is_string(option) && json_is_number(json_object_get(before, key)))
-            return fail(err, EINVAL, "`%s` must be a number, without quotes", key);
-    }
-    return 0;
-}
-
 static int check_groups(const struct snapshot *snapshot, const json_t *groups, struct error *err)
 {
     struct map seen = {0};
@@ -331,7 +347,7 @@ static int check_groups(const struct snapshot *snapshot, const json_t *groups, s
     json_array_foreach (groups, g, group) {
         if (rc == 0 && !json_is_array(json_object_get(group, "params")))
             rc = fail(err, EINVAL, "group %zu has no list of `params`", g);
-        rc = rc < 0 ? rc : check_numbers(group, json_array_get(snapshot->groups, 0), err);
+        rc = rc < 0 ? rc : check_options(group, json_array_get(snapshot->groups, 0), err);
         json_array_foreach (json_object_get(group, "params"), i, name) {
             const char *fqn = json_string_value(name);
             if (rc == 0 && (!fqn || (!snapshot_weight(snapshot, fqn) && !map_get(&snapshot->by_fqn, fqn))))

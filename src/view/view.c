@@ -4,10 +4,16 @@
 
 #include "base/checked.h"
 
+static bool glob_matches(const char *glob, const char *path)
+{
+    const char *rest = text_after(path, glob);
+    return (rest && (!*rest || *rest == '/')) || fnmatch(glob, path, 0) == 0;
+}
+
 bool globs_match(const strings *globs, const char *path)
 {
     vec_each (glob, globs)
-        if (fnmatch(*glob, path, 0) == 0 || text_is(*glob, path))
+        if (glob_matches(*glob, path))
             return true;
     return false;
 }
@@ -17,16 +23,17 @@ bool member_is_present(const struct member *member)
     return member->whole.tensor && member->entry->origin != ORIGIN_MISSING;
 }
 
-static const char *renamed(struct view *view, const char *fqn)
+const char *view_renamed(const struct view *view, const char *fqn, struct arena *arena)
 {
     vec_each (renaming, &view->spec.renamings)
         if (text_after(fqn, renaming->from) && !fqn_is_id(fqn))
-            return arena_format(&view->arena, "%s%s", renaming->to, fqn + strlen(renaming->from));
+            return arena_format(arena, "%s%s", renaming->to, fqn + strlen(renaming->from));
     return fqn;
 }
 
-static bool is_kept(const struct spec *spec, const char *path)
+bool view_keeps(const struct view *view, const char *path)
 {
+    const struct spec *spec = &view->spec;
     return (!spec->only.count || globs_match(&spec->only, path)) && !globs_match(&spec->skip, path);
 }
 
@@ -62,7 +69,7 @@ static struct member make_member(struct view *view, const struct entry *entry)
         member.whole = region_whole(member.source->tensor);
     if (entry->role == ROLE_EXTRA || !entry->tensor)
         return member;
-    member.fqn = renamed(view, entry->fqn);
+    member.fqn = view_renamed(view, entry->fqn, &view->arena);
     if (member.fqn != entry->fqn)
         member.path = entry->state ? path_of_state(&view->arena, member.fqn, entry->state)
                                    : path_of_weight(&view->arena, member.fqn);
@@ -91,7 +98,7 @@ static struct member make_member(struct view *view, const struct entry *entry)
 static int add_members(struct view *view, struct error *err)
 {
     vec_each (entry, &view->snapshot->entries)
-        if (is_kept(&view->spec, (*entry)->path))
+        if (view_keeps(view, (*entry)->path))
             vec_push(&view->members, make_member(view, *entry));
     vec_each (member, &view->members) {
         if (map_get(&view->by_path, member->path))
@@ -110,13 +117,13 @@ static int add_parameters(struct view *view, struct map *kept_names, struct erro
         map_put(&by_entry, member->entry->path, member);
     vec_each (each, &view->snapshot->parameters) {
         const struct parameter *parameter = *each;
-        struct view_parameter kept = {renamed(view, parameter->fqn), parameter->path, parameter,
+        struct view_parameter kept = {view_renamed(view, parameter->fqn, &view->arena), parameter->path, parameter,
                                       parameter->weight ? map_get(&by_entry, parameter->weight->path) : NULL};
         vec_each (state, &parameter->states)
             if (map_get(&by_entry, (*state)->path))
                 vec_push(&kept.states, map_get(&by_entry, (*state)->path));
         if (!kept.weight && !kept.states.count &&
-            !(parameter->states.count == 0 && !parameter->weight && is_kept(&view->spec, parameter->path)))
+            !(parameter->states.count == 0 && !parameter->weight && view_keeps(view, parameter->path)))
             continue;
         if (kept.fqn != parameter->fqn)
             kept.path = path_of_state(&view->arena, kept.fqn, NULL);
@@ -157,7 +164,7 @@ static void note_idle_terms(struct view *view)
         vec_each (glob, lists[i]) {
             bool used = false;
             vec_each (entry, &view->snapshot->entries)
-                used = used || fnmatch(*glob, (*entry)->path, 0) == 0;
+                used = used || glob_matches(*glob, (*entry)->path);
             if (!used)
                 problems_add(&view->problems, PROBLEM_NOTE,
                              "%s=%s matches nothing; it is matched against whole paths, such as model/<fqn>",

@@ -39,6 +39,10 @@ struct view {
 struct view *view_make(struct snapshot *snapshot, struct spec *spec, struct error *err);
 void view_free(struct view *view);
 
+/* What `only` and `skip` say of a path, and what `rename` makes of a name. */
+bool view_keeps(const struct view *view, const char *path);
+const char *view_renamed(const struct view *view, const char *fqn, struct arena *arena);
+
 /* Whether it is a tensor that is there to be read. */
 bool member_is_present(const struct member *member);
 
@@ -54,5 +58,5 @@ bool member_box_leads(const struct member *member, const struct box *of_paramete
 /* The box of a state that goes with a box of its parameter. */
 struct box member_box_for(const struct member *member, const struct box *of_parameter);
 
-/* Whether a path matches one of the globs; `*` crosses '/'. */
+/* Whether a path matches one of the globs; `*` crosses '/', and a folder's own path matches what is in it. */
 bool globs_match(const strings *globs, const char *path);

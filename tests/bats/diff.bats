@@ -70,3 +70,9 @@ for name, lr, step in (("a", 0.5, 3), ("b", 0.25, 8)):
 	refused ckptfs diff "$MISHAPS"/dcp-rank-deleted/ckpt{,}
 	says __3_0.distcp
 }
+
+@test "a long value is shown around its difference" {
+	forge 'for n in (2, 3): torch_save(f"{n}.pt", {"model": {"w": T([1])}, "note": "é" * 60 + str(n) + "é" * 60})'
+	exits 1 ckptfs diff 2.pt 3.pt
+	says '\.\.\.(é)+2(é)+\.\.\. -> \.\.\.(é)+3(é)+\.\.\.'
+}

@@ -108,9 +108,9 @@ round_trip() {
 	equal "$(chunks mnt/export/dcp)" "[13,13] [13,13] [11,13]"
 }
 
-@test "weights=master,skip=*fp32 gives a plain optimizer's checkpoint" {
+@test "weights=master,skip=optim*fp32 gives a plain optimizer's checkpoint" {
 	mount_case "$ZERO2"
-	mount_at again 'mnt/views/weights=master,skip=*fp32/export/state.pt'
+	mount_at again 'mnt/views/weights=master,skip=optim*fp32/export/state.pt'
 	equal "$(listing again/optim/head.bias)" "exp_avg.npy exp_avg_sq.npy step.npy"
 	cmp again/model/head.bias.bin mnt/optim/head.bias/fp32.bin
 }
@@ -126,6 +126,41 @@ round_trip() {
 	cmp second/export/hf/config.json assets/config.json
 	cmp second/export/hf/tokenizer.json assets/tokenizer.json
 	[[ ! -e second/export/hf/stale.safetensors ]]
+}
+
+@test "hf/ takes a model's own code and templates, and names what it leaves out or cannot vouch for" {
+	mkdir -p assets/additional_chat_templates
+	touch assets/{modeling_mine.py,source.spm,notes.txt,additional_chat_templates/tools.jinja}
+	echo '<!DOCTYPE html>' >assets/config.json
+	exits 0 ckptfs export --hf-assets assets "$FSDP/ckpt" export/hf out
+	says 'leaves out notes\.txt' 'config\.json.*(page|HTML)'
+	[[ -e out/modeling_mine.py && -e out/source.spm && -e out/additional_chat_templates/tools.jinja ]]
+}
+
+@test "--like says when the trainer groups its parameters otherwise" {
+	forge '
+model = {"w": T([2]), "b": T([2])}
+state = training(model, model)
+dcp("one", state)
+state["optim"]["param_groups"] = [adamw_group(["w"], weight_decay=0.1), adamw_group(["b"])]
+dcp("two", state)'
+	exits 0 ckptfs export --like one two export/dcp out
+	says 'puts b in another group'
+	silent ckptfs export --like two two export/dcp alike
+}
+
+@test "universal/ names the frozen weights, and a written weight that its master hides" {
+	mount_case "$ZERO2" --allow-overwrite
+	cp mnt/model/head.bias.bin bias.bin
+	cp bias.bin mnt/model/head.bias.bin
+	exits 0 ckptfs export "$ZERO2/ckpt" export/universal out
+	says 'no frozen weight' 'write optim/head.bias/fp32 too'
+}
+
+@test "only= and skip= take a folder" {
+	equal "$(ckptfs cat "$FSDP/ckpt" views/only=model/index.tsv)" "$(ckptfs cat "$FSDP/ckpt" 'views/only=model*/index.tsv')"
+	ckptfs export "$FSDP/ckpt" views/skip=optim/export/state.pt weights.pt
+	equal "$(ckptfs cat weights.pt param_groups.json)" '[]'
 }
 
 @test "hf/ is cut in shards of at most 5 GB, with an index" {

@@ -145,3 +145,13 @@ dcp("ckpt", state)'
 	equal "$(ckptfs ls big.safetensors optim/w/exp_avg | columns bytes origin)" "$((8 << 30)) primed"
 	(($(du -sk --apparent-size "$XDG_DATA_HOME" | cut -f1) < 1024))
 }
+
+@test "--set checks its options against the optimizer's" {
+	local ckpt=$FIXTURES/dcp-missing-optimizer/ckpt
+	for slip in betas=0.9 lr=null; do
+		refused ckptfs prime --optimizer adamw --all --set "$slip" "$ckpt"
+		says "${slip%=*}. must be"
+	done
+	exits 0 ckptfs prime --optimizer adamw --all --set learning_rate=1 "$ckpt"
+	says 'learning_rate.*no such option' 'ties'
+}

@@ -60,3 +60,8 @@ load helpers
 	refused ckptfs stats "$MISHAPS/dcp-rank-deleted/ckpt"
 	says __3_0.distcp "^$(head -n 1 "$MISHAPS/dcp-rank-deleted/survivors.txt")\s"
 }
+
+@test "--sort puts a tensor with nothing finite first, and an empty one last" {
+	forge 'torch_save("a.pt", {"a": T([0]), "b": T([2]), "c": T([2], [math.nan, math.inf])})'
+	equal "$(ckptfs stats a.pt --sort max | columns path | xargs)" "model/c model/b model/a"
+}

@@ -64,7 +64,7 @@ class Fsdp:
         fsdp_jobs.save(self.model, self.optimizer, folder)
 
     def load(self, tree):
-        view = tree / "views" / f"weights=master,skip=*fp32,dim0={self.world_size}"
+        view = tree / "views" / f"weights=master,skip=optim*fp32,dim0={self.world_size}"
         fsdp_jobs.load(self.model, self.optimizer, view / "export" / "dcp")
 
     def state(self):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,7 +96,16 @@ def shell(script):
     return copier(lambda source, target: subprocess.run(["bash", "-c", script, "bash", source, target], check=True))
 
 
+def mapper(make):
+    def write(value, stem, _):
+        make(stem)[:] = value.numpy()
+
+    return write
+
+
 WRITERS = {
+    "memmap": mapper(lambda stem: np.memmap(f"{stem}.bin", "f4", "w+", shape=SHAPE)),
+    "open_memmap": mapper(lambda stem: np.lib.format.open_memmap(f"{stem}.npy", "w+", "f4", SHAPE)),
     "np.save": lambda value, stem, _: np.save(stem, value.numpy()),
     "np.save-fortran": lambda value, stem, _: np.save(stem, np.asfortranarray(value.numpy())),
     "np.save-big-endian": lambda value, stem, _: np.save(stem, value.numpy().astype(">f4")),
@@ -124,6 +134,26 @@ def test_writer_sets_and_replaces(mount, tmp_path, writer):
     assert bits(read(mount, "optim/late.weight/step")) == bits(torch.tensor(0.0))
     found = origins(mount)
     assert [found[STATE], found[f"{STATE}_sq"], found["optim/late.bias/exp_avg"]] == ["written", "primed", "missing"]
+
+
+@pytest.mark.parametrize(
+    "mapping", ["np.memmap('{}.bin', 'f4', 'w+', shape={})", "np.lib.format.open_memmap('{}.npy', 'w+', 'f4', {})"]
+)
+def test_a_killed_mapping_leaves_the_earlier_value(mount, mapping):
+    np.save(mount / STATE, random(0).numpy())
+    script = f"import os, numpy as np; a = {mapping.format(mount / STATE, SHAPE)}; a[0] = 1; os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
+    assert_seen_everywhere(mount, random(0))
+
+
+def test_a_header_whose_data_never_comes_is_dropped(mount):
+    header = {"descr": "<f4", "fortran_order": False, "shape": SHAPE}
+    script = f"import numpy as np; np.lib.format.write_array_header_1_0(open('{mount / STATE}.npy', 'w+b'), {header})"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert not (mount / f"{STATE}.npy").exists()
+    assert origins(mount)[STATE] == "missing"
+    np.save(mount / STATE, random(0).numpy())
+    assert_seen_everywhere(mount, random(0))
 
 
 @pytest.mark.parametrize("target", ["optim/late.weight", f"{STATE}.npy"])
