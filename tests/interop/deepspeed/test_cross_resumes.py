@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import deepspeed
 import forked_ranks
 import fsdp_jobs
 import pytest
+import safetensors.torch
 import small_llama
 import small_nets
 import torch
@@ -41,6 +43,10 @@ class Zero:
         # raise once for each group.
         for state in self.engine.optimizer.optimizer.state.values():
             state["step"] = state["step"].clone()
+        # It loads no frozen weight from one.
+        weights = safetensors.torch.load_file(tree / "export" / "model.safetensors")
+        with deepspeed.zero.GatheredParameters(list(self.engine.module.parameters()), modifier_rank=0):
+            self.engine.module.load_state_dict(weights)
 
     def state(self):
         """As a plain optimizer would hold it: the masters are the weights."""
@@ -107,8 +113,7 @@ RESUMES = {
 @pytest.mark.parametrize("name", RESUMES)
 def test_resume(ckptfs, tmp_path, name):
     source, target = RESUMES[name]
-    # DeepSpeed loads neither frozen parameters nor buffers from a universal checkpoint.
-    sizes = small_nets.Sizes(frozen=isinstance(target, Fsdp))
+    sizes = small_nets.Sizes(frozen=True)
     saved, unbroken = forked_ranks.launch(source.world_size, run_unbroken, source, sizes, tmp_path)[0]
     results = forked_ranks.launch(target.world_size, run_resumed, target, sizes, ckptfs.mount(tmp_path))
     for rank, (loaded, resumed) in enumerate(results):
