@@ -206,3 +206,17 @@ void json_write_pretty(struct buffer *out, const json_t *value)
     write_value(out, value, 0);
     buffer_char(out, '\n');
 }
+
+bool json_has_object(const json_t *value)
+{
+    const char *key;
+    const json_t *member;
+    size_t i;
+    json_array_foreach (value, i, member)
+        if (json_has_object(member))
+            return true;
+    json_object_foreach ((json_t *)value, key, member)
+        if (*key == '$' || json_has_object(member))
+            return true;
+    return false;
+}

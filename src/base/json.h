@@ -21,6 +21,8 @@ json_t *json_text(const char *text);
 json_t *json_ints(const int64_t *numbers, int count);
 /* The count of an array of at most `most` non-negative integers, or -1. */
 int json_to_counts(const json_t *array, int64_t *numbers, int most);
+/* Whether a key that starts with `$` stands in for a Python object somewhere in it. */
+bool json_has_object(const json_t *value);
 /* A member that is a string, or NULL. */
 const char *json_get_text(const json_t *object, const char *key);
 

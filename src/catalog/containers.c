@@ -8,6 +8,14 @@ static const char *const OPTIMIZER_KEYS[] = {"*optim*", "opt", "opt[._0-9]*", "*
 static const char *const PREFIXED_KEYS[] = {"optimizer.*", "optim.state.*", "optim.param_groups*",
                                             "chained_[0-9]*.optimizer.*", NULL};
 
+static const char *const COPY_KEYS[] = {"ema",  "ema[._-]*", "*[._-]ema", "*[._-]ema[._-]*", "*average*", "*avg*",
+                                        "swa*", "*[._-]swa", "*best*",    "*teacher*",       "*target*",  NULL};
+
+bool is_copy_of_model(const struct item *item)
+{
+    return item && (text_matches_any(item->name, COPY_KEYS) || is_copy_of_model(item->parent));
+}
+
 bool is_optimizer_key(const char *key)
 {
     return text_matches_any(key, PREFIXED_KEYS);
@@ -114,6 +122,15 @@ static int model_key_rank(const struct item *item)
     return -1;
 }
 
+static bool is_beside_optimizer(const struct search *search, const struct item *item)
+{
+    enum key_style style;
+    item_each (sibling, item->parent)
+        if (sibling != item && is_optimizer(search->namer->saved, sibling, search->part, &style))
+            return true;
+    return false;
+}
+
 static void consider_model(struct search *search, struct item *item, int depth)
 {
     const char *wanted = search->namer->options->model_key;
@@ -122,7 +139,9 @@ static void consider_model(struct search *search, struct item *item, int depth)
     bool direct = holds_weights(item, false), wraps_model = false;
     item_each (child, direct ? NULL : item)
         wraps_model |= model_key_rank(child) >= 0 && child->first;
-    struct candidate candidate = {item, part, ((int64_t)part->order * 2 * MAX_NESTING + depth) * 16 + rank};
+    int doubt = rank < 0 ? 0 : is_beside_optimizer(search, item) ? 0 : is_copy_of_model(item) ? 2 : 1;
+    struct candidate candidate = {item, part,
+                                  (((int64_t)part->order * 3 + doubt) * 2 * MAX_NESTING + depth) * 16 + rank};
     if (wanted ? holds_weights(item, true) && has_key(item, part, wanted)
                : rank >= 0 && part->role != PART_SIDE && !wraps_model && holds_weights(item, true)) {
         if (!search->named.item || candidate.score < search->named.score)
@@ -189,6 +208,30 @@ static int choose_model(struct search *search, struct error *err)
     return 0;
 }
 
+/* What a file's name says beside what the file holds, such as "100" or "best". */
+static const char *tag_of(struct arena *arena, const char *label)
+{
+    static const char *const plain[] = {"model*",  "optim*",  "opt",       "pytorch", "fsdp", "state*", "dict",
+                                        "weights", "adapter", "diffusion", "unet",    "0",    NULL};
+    const char *tag = "";
+    char *rest = arena_strdup(arena, label);
+    for (const char *word; (word = strsep(&rest, "._-/"));)
+        tag = *word && !text_matches_any(word, plain) ? arena_format(arena, "%s%s", tag, word) : tag;
+    return tag;
+}
+
+static void note_odd_pair(struct namer *namer)
+{
+    struct arena *arena = &namer->saved->arena;
+    const struct part *model = namer->model_part,
+                      *other = namer->optimizers.count == 1 ? namer->optimizers.at[0].part : NULL;
+    if (model && other && other != model && *tag_of(arena, model->label) && *tag_of(arena, other->label) &&
+        !text_is(tag_of(arena, model->label), tag_of(arena, other->label)))
+        problems_add(namer->saved->problems, PROBLEM_NOTE,
+                     "%s and %s are shown as one checkpoint, though their names suggest different saves", model->label,
+                     other->label);
+}
+
 int find_containers(struct namer *namer, struct error *err)
 {
     struct search search = {namer};
@@ -200,6 +243,7 @@ int find_containers(struct namer *namer, struct error *err)
     if (rc == 0 && namer->options->optim_key && !namer->optimizers.count)
         rc = fail(err, EINVAL, "--optim-key %s: no such container holds an optimizer's state; there are: %s",
                   namer->options->optim_key, list_keys(&search, &search.optimizer_keys));
+    note_odd_pair(namer);
     vec_free(&search.others);
     vec_free(&search.optimizer_keys);
     return rc;

@@ -138,6 +138,37 @@ static bool could_own(const struct namer *namer, const struct optimizer *optimiz
     return true;
 }
 
+static bool holds_rival(const struct namer *namer, const struct optimizer *optimizer, const struct item *item,
+                        const struct map *shapes)
+{
+    if (item == namer->model || item == optimizer->item || is_copy_of_model(item))
+        return false;
+    item_each (child, item)
+        if (holds_rival(namer, optimizer, child, shapes))
+            return true;
+    return item->tensor && dtype_is_float(dtype_part(item->tensor->dtype)) &&
+           map_get(shapes, shape_text(&item->tensor->shape).text);
+}
+
+/* Whether something saved outside the model, such as a head or a second net, has the shape of a matched weight. */
+static bool has_rival(struct namer *namer, const struct optimizer *optimizer)
+{
+    static const char *const same_model[] = {"model", "pytorch_model", "pytorch_model_fsdp", NULL};
+    struct map shapes = {0};
+    bool found = false;
+    vec_each (owner, &optimizer->owners) {
+        const struct weight *weight = map_get(&namer->weights_by_fqn, (*owner)->fqn);
+        map_put(&shapes, arena_strdup(&namer->saved->arena, shape_text(&weight->item->tensor->shape).text), weight);
+    }
+    vec_each (each, &namer->saved->parts) {
+        const struct part *part = *each;
+        if (part == namer->model_part || (part->role == PART_MAIN && !text_matches_any(part->label, same_model)))
+            found = found || holds_rival(namer, optimizer, part->root, &shapes);
+    }
+    map_free(&shapes);
+    return found;
+}
+
 /* The ids are a subsequence of the weights. If the earliest way to match them is also the latest, it is the only one.
  */
 static bool name_from_order(struct namer *namer, struct optimizer *optimizer)
@@ -163,7 +194,8 @@ static bool name_from_order(struct namer *namer, struct optimizer *optimizer)
                         (state->item->tensor &&
                          shape_equal(&state->item->tensor->shape, &namer->weights.at[w].item->tensor->shape));
     }
-    return evidence > 0; /* with states of unknown meaning alone, no shape has had a say */
+    /* With states of unknown meaning alone, no shape has had a say. */
+    return evidence > 0 && !has_rival(namer, optimizer);
 }
 
 static void name_by_keys(struct namer *namer, struct optimizer *optimizer)

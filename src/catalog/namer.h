@@ -55,6 +55,8 @@ int find_containers(struct namer *namer, struct error *err);
 /* The rest of a key such as "optimizer.state.<rest>", or NULL. */
 const char *after_state_prefix(const char *key);
 bool is_optimizer_key(const char *key);
+/* Whether it lies under a name that is usual for weights which no optimizer steps, such as "ema". */
+bool is_copy_of_model(const struct item *item);
 
 /* owners.c: reads an optimizer's groups and states. The weights must be known. */
 void collect_owners(struct namer *namer, struct optimizer *optimizer);

@@ -300,8 +300,8 @@ void plan_dcp(struct export *export)
     struct dcp_plan *plan = export->plan = arena_new(&export->arena, struct dcp_plan);
     bool from_dcp = export->view->snapshot->catalog->dcp_keys.count > 0;
     export->free_plan = free_plan;
-    export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER | (from_dcp ? CARRIES_EXTRAS : 0));
     dcp_choose_keys(export, plan);
+    export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER | (from_dcp ? CARRIES_EXTRAS : 0));
     plan->keeps_files = can_keep_files(export);
     vec_each (key, &plan->keys) {
         key->first_chunk = plan->chunks.count;

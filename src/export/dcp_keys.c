@@ -17,6 +17,13 @@ static json_t *steps_from(struct chooser *chooser, const json_t *container)
     return export_keep(chooser->export, json_deep_copy(json_object_get(container, "steps")));
 }
 
+static json_t *one_deeper(struct chooser *chooser, const json_t *steps, json_t *step)
+{
+    json_t *deeper = export_keep(chooser->export, json_deep_copy(steps));
+    json_array_append_new(deeper, step);
+    return deeper;
+}
+
 static const char *folder_of(const json_t *container)
 {
     const char *folder = json_get_text(container, "folder");
@@ -115,11 +122,9 @@ static void add_value(struct chooser *chooser, const char *folder, json_t *steps
     const json_t *member;
     if (!json_is_object(value))
         add(chooser, (struct out_key){folder, NULL, steps, .value = value, .as_tuples = tuples});
-    json_object_foreach ((json_t *)value, name, member) {
-        json_t *deeper = export_keep(chooser->export, json_deep_copy(steps));
-        json_array_append_new(deeper, json_string(name));
-        add_value(chooser, folder, deeper, member, option_is_tuple(name));
-    }
+    json_object_foreach ((json_t *)value, name, member)
+        add_value(chooser, folder, one_deeper(chooser, steps, json_string(name)), member,
+                  tuples && option_is_tuple(name));
 }
 
 static void add_group(struct chooser *chooser, const json_t *optimizer, json_t *group, size_t number)
@@ -211,6 +216,36 @@ static enum key_use use_of(const struct catalog *catalog, const struct dcp_key *
     return USE_OTHER;
 }
 
+/* The place in `steps` that follows the container's own, or 0 if they lead elsewhere. */
+static size_t place_below(const json_t *container, const struct dcp_key *key, const json_t *steps)
+{
+    const json_t *own = json_object_get(container, "steps");
+    bool within = text_is(folder_of(container), key->folder);
+    for (size_t i = 0; i < json_array_size(own); i++)
+        within &= json_equal(json_array_get(own, i), json_array_get(steps, i));
+    return within ? json_array_size(own) + 1 : 0;
+}
+
+/* A module's extra state, and a parameter's plain values, follow their owner's new name. */
+static void rename_owner(struct chooser *chooser, const struct dcp_key *known, struct out_key *key)
+{
+    const json_t *facts = chooser->own->facts, *optimizer;
+    size_t o,
+        after = json_object_get(facts, "model") ? place_below(json_object_get(facts, "model"), known, key->steps) : 0;
+    after = strstr(known->key, "_extra_state") ? after : 0;
+    json_array_foreach (json_object_get(facts, "optimizers"), o, optimizer) {
+        size_t table = place_below(optimizer, known, key->steps);
+        if (table && text_is(json_string_value(json_array_get(key->steps, table - 1)), "state"))
+            after = table + 1;
+    }
+    const char *name = after ? json_string_value(json_array_get(key->steps, after - 1)) : NULL;
+    const char *renamed = name ? view_renamed(chooser->export->view, name, &chooser->export->arena) : NULL;
+    if (renamed != name) {
+        json_array_set_new((json_t *)key->steps, after - 1, json_text(renamed));
+        key->key = NULL;
+    }
+}
+
 /* The source's items that are neither weights nor states. */
 static void add_other_items(struct chooser *chooser, bool keep_groups)
 {
@@ -222,6 +257,7 @@ static void add_other_items(struct chooser *chooser, bool keep_groups)
         if ((entry && (entry->role != ROLE_EXTRA || !member)) ||
             (!keep_groups && use_of(chooser->own, known) != USE_OTHER))
             continue;
+        rename_owner(chooser, known, &key);
         key.folder = chooser->layout == chooser->own ? key.folder : "";
         if (known->bytes.window.file && !(entry && entry->changed_ns))
             key.bytes = &known->bytes;
@@ -230,6 +266,51 @@ static void add_other_items(struct chooser *chooser, bool keep_groups)
         else
             continue;
         add(chooser, key);
+    }
+}
+
+/* Adds what a template holds under extra/; its states have their keys already. */
+static void add_template(struct chooser *chooser, const char *folder, json_t *steps, const json_t *template)
+{
+    const char *path = json_is_string(template) ? json_string_value(template) : json_get_text(template, "path"), *name;
+    const struct member *member = path ? map_get(&chooser->export->view->by_path, path) : NULL;
+    const json_t *inner;
+    size_t i;
+    if (member && member->entry->role == ROLE_EXTRA && !json_has_object(json_object_get(template, "value"))) {
+        map_put(&chooser->export->nested, member->path, member);
+        if (member->whole.tensor)
+            add(chooser, (struct out_key){folder, NULL, steps, member});
+        else
+            add_value(chooser, folder, steps, json_object_get(template, "value"), false);
+    }
+    json_array_foreach (template, i, inner)
+        add_template(chooser, folder, one_deeper(chooser, steps, json_integer((json_int_t)i)), inner);
+    json_object_foreach (json_object_get(template, "dict"), name, inner)
+        add_template(chooser, folder, one_deeper(chooser, steps, json_string(name)), inner);
+}
+
+/* For a source that is not DCP: the rest of its model's and its optimizer's state dicts. */
+static void add_structures(struct chooser *chooser)
+{
+    const struct view *view = chooser->export->view;
+    const json_t *structures = json_object_get(chooser->own->facts, "structures"), *template;
+    const char *key;
+    json_object_foreach (json_object_get(structures, "model"), key, template)
+        add_template(chooser, folder_of(chooser->model),
+                     one_deeper(chooser, json_object_get(chooser->model, "steps"),
+                                json_text(view_renamed(view, key, &chooser->export->arena))),
+                     template);
+    vec_each (parameter, &view->parameters) {
+        const json_t *optimizer = optimizer_for(chooser, parameter->fqn);
+        json_t *name = saved_name(chooser, optimizer, parameter->fqn);
+        if (!parameter->states.count || !json_is_string(name) || !text_is(json_get_text(optimizer, "keys"), "nested"))
+            continue;
+        json_object_foreach (json_object_get(json_object_get(structures, "states"), parameter->parameter->fqn), key,
+                             template) {
+            json_t *steps = steps_from(chooser, optimizer);
+            json_array_extend(steps, export_keep(chooser->export, json_pack("[s,O,s]", "state", name, key)));
+            add_template(chooser, folder_of(optimizer), steps, template);
+        }
     }
 }
 
@@ -312,6 +393,8 @@ void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
         add_groups(&chooser,
                    like && !json_array_size(view->groups) ? json_object_get(like->facts, "groups") : view->groups);
     add_other_items(&chooser, keep_groups);
+    if (!own->dcp_keys.count)
+        add_structures(&chooser);
     if (like)
         note_unmatched(&chooser);
     if (like && has_optimizer(view))

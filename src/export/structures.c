@@ -1,27 +1,12 @@
 #include "export/structures.h"
 
-/* Whether JSON had to stand in for a Python object somewhere in it. */
-static bool has_object(const json_t *value)
-{
-    const char *key;
-    const json_t *member;
-    size_t i;
-    json_array_foreach (value, i, member)
-        if (has_object(member))
-            return true;
-    json_object_foreach ((json_t *)value, key, member)
-        if (*key == '$' || has_object(member))
-            return true;
-    return false;
-}
-
 /* Appends the paths that it holds. False if it cannot be built from this view. */
 static bool list_paths(const struct structures *structures, const json_t *template, strings *paths)
 {
     const char *key;
     const json_t *member;
     size_t i;
-    bool whole = !json_is_null(template) && !has_object(json_object_get(template, "value"));
+    bool whole = !json_is_null(template) && !json_has_object(json_object_get(template, "value"));
     if (json_is_string(template)) {
         vec_push(paths, json_string_value(template));
         return map_get(&structures->members, json_string_value(template));
@@ -83,7 +68,7 @@ static void plan_options(struct export *export, const json_t *saved, struct omis
         json_object_foreach (group, key, value) {
             if (!json_equal(value, json_object_get(json_array_get(saved_groups, g), key)))
                 json_object_del(kept, key);
-            if (!json_object_get(kept, key) && has_object(value) && omitted->count++ == 0)
+            if (!json_object_get(kept, key) && json_has_object(value) && omitted->count++ == 0)
                 *omitted = (struct omissions){1, "a group", key};
         }
         json_array_append_new(structures->options, kept);

@@ -42,14 +42,17 @@ bool is_part_folder(const char *name)
 
 static void add_part_folders(struct fileset *files, units *found)
 {
-    bool has_model = has_usual_model(found);
+    static const char *const trained_by_diffusers[] = {"unet", "transformer", "controlnet", NULL};
+    bool has_model = has_usual_model(found),
+         lone_optimizer = count_role(found, PART_OPTIMIZER) && !count_role(found, PART_MAIN);
     vec_each (unit, found)
         if (unit->kind == UNIT_DCP || unit->kind == UNIT_DEEPSPEED)
             return;
     vec_each (name, &fileset_list(files, "")->folders) {
         bool of_optimizer = role_of_name(*name) == PART_OPTIMIZER;
         size_t first = found->count;
-        if (is_part_folder(*name) && !name_is_temporary(*name) && (of_optimizer || !has_model))
+        if ((is_part_folder(*name) || (lone_optimizer && text_matches_any(*name, trained_by_diffusers))) &&
+            !name_is_temporary(*name) && (of_optimizer || !has_model))
             units_find(files, *name, found);
         for (size_t i = first; i < found->count; i++) {
             struct unit *unit = &found->at[i];
@@ -69,11 +72,26 @@ const char *step_name(struct fileset *files, const struct unit *unit)
     return *unit->folder ? unit->folder : unit->pattern || !unit->files.count ? unit->label : unit->files.at[0].name;
 }
 
+/* model_3.pt goes with optimizer_3.pt. A bare model.pt that the user names is meant alone. */
+static void add_own_optimizer(struct fileset *files, const char *name, units *found)
+{
+    static const char *const words[] = {"optimizer", "optim", "opt"};
+    const char *word = strstr(name, "model");
+    for (size_t i = 0; word && !text_after(name, "model.") && found->count == 1 && i < COUNT_OF(words); i++) {
+        const char *other =
+            listing_find(fileset_list(files, ""), arena_format(&files->arena, "%.*s%s%s", (int)(word - name), name,
+                                                               words[i], word + strlen("model")));
+        if (other && !strstr(name, "rank"))
+            units_of_file(files, other, found);
+    }
+}
+
 void discover_units(struct fileset *files, const char *only, units *found)
 {
     struct stat status;
     if (only && lstat(fileset_join(files, files->root, only), &status) == 0) {
         units_of_file(files, only, found);
+        add_own_optimizer(files, only, found);
         return;
     }
     units_find(files, "", found);

@@ -20,6 +20,17 @@ static bool is_taken(const struct saved *saved, const struct unit *unit)
     return false;
 }
 
+static void note_unlisted(struct saved *saved, const struct unit *unit)
+{
+    vec_each (file, &unit->files) {
+        const char *path = fileset_join(saved->files, unit->folder, file->name);
+        if (!map_get(&saved->files->files_by_name, path))
+            problems_add(saved->problems, PROBLEM_NOTE,
+                         "%s: is not read, since the index does not list it; it or the index is from another save",
+                         path);
+    }
+}
+
 static bool holds_something(const struct item *item)
 {
     item_each (child, item)
@@ -51,8 +62,12 @@ int format_read(const struct location *location, struct saved *saved, struct err
         vec_each (unit, &found) {
             size_t first = saved->parts.count;
             const char *format = saved->format;
-            if (rc < 0 || (unit->kind == UNIT_INDEX) != (pass == 0) || is_taken(saved, unit))
+            if (rc < 0 || (unit->kind == UNIT_INDEX) != (pass == 0))
                 continue;
+            if (is_taken(saved, unit)) {
+                note_unlisted(saved, unit);
+                continue;
+            }
             if (READERS[unit->kind](saved, unit, err) < 0)
                 rc = fail(err, err->code, "%s/%s", location->root, arena_strdup(&saved->arena, err->text));
             for (size_t i = first; i < saved->parts.count; i++)

@@ -64,7 +64,9 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
         name.length = 0;
         item->is_list = !value_is_dict(value);
         item->has_odd_keys |= value_is_dict(value) && !value_string(value_key(value, i));
-        if (value_is_dict(value))
+        if (value_is_dict(value) && placed_is_tensor(value_key(value, i))) /* as text, all tensors look alike */
+            buffer_printf(&name, "(key %zu)", i);
+        else if (value_is_dict(value))
             rc = pickle_key_text(&unfolder->walk, value_key(value, i), depth, &name, err);
         else
             buffer_int(&name, (int64_t)i);

@@ -19,6 +19,8 @@ static const char *const SIDE_NAMES[] = {
 };
 static const char *const OPTIMIZER_NAMES[] = {"*optim",          "*optim[!i]*", "*optimi[sz]er*", "opt", "opt[._-]*",
                                               "*[._-]opt[._-]*", NULL};
+/* Meta's OPT, by its size: opt-125m, opt-6.7b. */
+static const char *const OPT_MODELS[] = {"*opt[._-][0-9]*[0-9][mb]", "*opt[._-][0-9]*[0-9][mb][._-]*", NULL};
 
 /* Where one folder has several, the first is the model: the order is that of the usual loaders. */
 static const char *const USUAL_MODELS[] = {
@@ -46,7 +48,7 @@ static const char *const USUAL_MODELS[] = {
 enum part_role role_of_name(const char *name)
 {
     bool names_model = strcasestr(name, "model"), is_side = text_matches_any(name, SIDE_NAMES);
-    if (text_matches_any(name, OPTIMIZER_NAMES))
+    if (text_matches_any(name, OPTIMIZER_NAMES) && (strcasestr(name, "optim") || !text_matches_any(name, OPT_MODELS)))
         return names_model ? PART_MAIN : PART_OPTIMIZER;
     return is_side && !names_model ? PART_SIDE : PART_MAIN;
 }
@@ -86,8 +88,10 @@ static const char *find_number(const char *name, const struct numbering *numberi
         const char *number = at + strlen(numbering->before);
         bool inside_word = isalpha((unsigned char)*at) && at > name && isalpha((unsigned char)at[-1]);
         bool of_lora = at - name >= 5 && strncasecmp(at - 5, "lora", 4) == 0; /* the rank of a matrix */
+        bool of_epoch = at - name >= 5 && strncasecmp(at - 5, "epoch", 5) == 0 && *at == '-';
         *digits = strspn(number, "0123456789");
-        if (*digits && *digits <= 6 && !inside_word && !of_lora && text_after(number + *digits, numbering->after))
+        if (*digits && *digits <= 6 && !inside_word && !of_lora && !of_epoch &&
+            text_after(number + *digits, numbering->after))
             return number;
     }
     return NULL;
@@ -165,6 +169,8 @@ static bool is_spare_copy(struct fileset *files, const struct listing *listing, 
                                         "[._-]bak",    "[._-]backup",   NULL};
     enum { LONGEST_MARK = 8 };
     size_t stem = strlen(name) - suffix_length(name);
+    if (text_after(name, "Copy of "))
+        return listing_find(listing, name + strlen("Copy of "));
     for (size_t at = stem > LONGEST_MARK ? stem - LONGEST_MARK : 1; at < stem; at++) {
         if (strchr(" (._-", name[at]) && text_matches_any(arena_strndup(&files->arena, name + at, stem - at), marks) &&
             listing_find(listing, arena_format(&files->arena, "%.*s%s", (int)at, name, name + stem)))

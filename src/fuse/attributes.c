@@ -88,6 +88,14 @@ static void describe_phantom(const struct server *server, const struct inode *in
                     status);
 }
 
+/* A writer maps what it has staged, which need not be as long as the value that readers see. */
+static void show_own_size(const struct inode *inode, pid_t asker, struct stat *status)
+{
+    if (inode->stage && inode->mapper && stage_is_dirty(inode->stage) &&
+        stage_size(inode->stage) != (uint64_t)status->st_size && process_of_thread(asker) == inode->mapper)
+        status->st_size = (off_t)stage_size(inode->stage);
+}
+
 static struct promise *find_promise(struct server *server, pid_t pid, ino_t file)
 {
     for (size_t i = 0; pid && i < min_u64(server->promised, COUNT_OF(server->promises)); i++)
@@ -148,6 +156,7 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     if (inode) {
         inode->lookups++;
         inode->last = entry->attr;
+        show_own_size(inode, asker, &entry->attr);
         entry->ino = inode_number(server, inode);
     }
     pthread_mutex_unlock(&server->lock);
@@ -155,7 +164,7 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     return inode ? 0 : err.code == ENOTDIR || err.code == EIO ? err.code : ENOENT;
 }
 
-void get_attributes(struct server *server, fuse_ino_t number, struct stat *status, double *timeout)
+void get_attributes(struct server *server, fuse_ino_t number, pid_t asker, struct stat *status, double *timeout)
 {
     struct inode *inode = inode_of(server, number);
     char *path = inode_path(server, number, NULL);
@@ -174,6 +183,7 @@ void get_attributes(struct server *server, fuse_ino_t number, struct stat *statu
         describe_phantom(server, inode, status);
     else /* it is gone or replaced, but whoever has it open still has what it was */
         *status = inode->last;
+    show_own_size(inode, asker, status);
     if (inode->export.scene)
         *timeout = SETTLED_SECONDS;
     pthread_mutex_unlock(&server->lock);

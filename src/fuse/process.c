@@ -40,6 +40,14 @@ static bool read_status(pid_t pid, char name[64], unsigned long *flags)
     return true;
 }
 
+pid_t process_of_thread(pid_t thread)
+{
+    char text[512];
+    read_proc(thread, "status", 0, text, sizeof text);
+    const char *number = text_after(strstr(text, "\nTgid:"), "\nTgid:");
+    return number ? (pid_t)strtol(number, NULL, 10) : thread;
+}
+
 bool process_was_killed(pid_t pid)
 {
     char name[64];

@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+/* A request names its thread. Gives the thread itself where /proc does not say more. */
+pid_t process_of_thread(pid_t thread);
 /* It is exiting because of a signal. */
 bool process_was_killed(pid_t pid);
 bool process_is_running(pid_t pid);

@@ -41,7 +41,7 @@ static void on_getattr(fuse_req_t request, fuse_ino_t number, struct fuse_file_i
 {
     struct stat status;
     double timeout;
-    get_attributes(server_of(request), number, &status, &timeout);
+    get_attributes(server_of(request), number, fuse_req_ctx(request)->pid, &status, &timeout);
     const struct handle *handle = info && S_ISREG(status.st_mode) ? handle_of(info) : NULL;
     if (handle && handle->stage && stage_is_filled(handle->stage))
         status.st_size = (off_t)stage_size(handle->stage);

@@ -31,6 +31,7 @@ struct inode {
 
     struct stage *stage; /* a write in progress */
     enum phantom phantom;
+    pid_t mapper;  /* the process that began the stage, if it may map it */
     pid_t awaited; /* has closed it after a .npy header, and will open it again */
 };
 
@@ -44,7 +45,8 @@ struct handle {
     int64_t moment;        /* of the overlay, when the reader was last found current */
     bool follows;          /* it shows a write at once, as a tensor's file does */
     struct stage *stage;
-    int flags; /* of a writer's open */
+    int flags;     /* of a writer's open */
+    pid_t process; /* that made it */
     atomic_bool closed_early;
     char *path;
     children list; /* of a folder */
@@ -109,7 +111,7 @@ void fill_attributes(const struct server *server, const char *path, enum node_ty
                      int64_t time_ns, struct stat *status);
 /* Fills in an entry and counts the lookup; the caller must reply with it. Returns an errno value, or 0. */
 int look_up(struct server *server, const char *path, pid_t asker, struct fuse_entry_param *entry);
-void get_attributes(struct server *server, fuse_ino_t number, struct stat *status, double *timeout);
+void get_attributes(struct server *server, fuse_ino_t number, pid_t asker, struct stat *status, double *timeout);
 uint64_t incarnation_of(const struct node *node);
 /* Hides a file from one process until that process creates it. */
 void hide_until_created(struct server *server, const char *path, pid_t pid, bool hidden);

@@ -200,7 +200,7 @@ static int commit(struct stage *stage, const char *path, struct error *err)
     stage->refused = rc < 0;
     stage->dirty = rc < 0;
     struct node node;
-    if (rc == 0 && stage->base_time && tree_resolve(stage->tree, path, 0, &node, err) == 0) {
+    if (rc == 0 && tree_resolve(stage->tree, path, 0, &node, err) == 0) {
         stage->base_time = node_time(&node);
         node_release(&node);
     }

@@ -13,54 +13,71 @@
 static const char *const TEMPORARY_NAMES[] = {".*",    "*tmp*",  "*.temp*",   "temp*",     "*~",
                                               "*.new", "*.part", "*.partial", "sed??????", NULL};
 
-static void set_stage(struct server *server, struct inode *inode, struct stage *stage)
+static bool may_map(int flags)
 {
-    pthread_mutex_lock(&server->lock);
-    struct stage *old = inode->stage;
-    inode->stage = stage;
-    pthread_mutex_unlock(&server->lock);
-    stage_drop(old);
+    return (flags & O_ACCMODE) == O_RDWR;
 }
 
-static void attach(struct server *server, struct inode *inode, const char *path, struct stage *stage,
+/* The inode's count of writers must include it already. */
+static void attach(struct server *server, struct inode *inode, const char *path, struct stage *stage, pid_t process,
                    struct fuse_file_info *info)
 {
     struct handle *handle = handle_new(server, inode, path);
     handle->stage = stage;
     handle->flags = info->flags;
+    handle->process = process;
     /* Bytes that may yet be refused must stay out of the page cache, unless the writer needs it to map the file. */
-    info->direct_io = (info->flags & O_ACCMODE) != O_RDWR;
+    info->direct_io = !may_map(info->flags);
     info->fh = (uintptr_t)handle;
-    pthread_mutex_lock(&server->lock);
-    inode->writers++;
-    pthread_mutex_unlock(&server->lock);
+}
+
+/* The mappings of a file share their pages, and the kernel writes those through any one handle. So all that may map it
+ * need one stage. Other writers go on from a stage only while it has something uncommitted. */
+static bool joins_locked(const struct inode *inode, pid_t opener, int flags)
+{
+    struct stage *stage = inode->stage;
+    if (!stage || inode->phantom == PHANTOM_TEMPORARY)
+        return stage;
+    if (flags & O_TRUNC || !stage_is_sound(stage) || (inode->awaited && inode->awaited != opener))
+        return false;
+    return inode->phantom || stage_is_dirty(stage) ||
+           (may_map(flags) && inode->mapper &&
+            (!stage_is_filled(stage) || stage_size(stage) == (uint64_t)inode->last.st_size));
 }
 
 int open_for_writing(struct server *server, struct inode *inode, const char *path, pid_t opener,
                      struct fuse_file_info *info)
 {
     struct error err;
+    struct stage *spare = NULL;
+    pid_t process = process_of_thread(opener);
     bool truncates = info->flags & O_TRUNC;
     pthread_mutex_lock(&server->lock);
-    bool is_temporary = inode->phantom == PHANTOM_TEMPORARY;
-    bool is_for_another = inode->awaited && inode->awaited != opener;
-    inode->awaited = 0;
-    bool joins = inode->stage && (is_temporary || (!truncates && !is_for_another && stage_is_sound(inode->stage) &&
-                                                   (inode->phantom || stage_is_dirty(inode->stage))));
-    struct stage *stage = joins ? stage_hold(inode->stage) : NULL;
-    bool fresh = truncates || inode->phantom;
-    pthread_mutex_unlock(&server->lock);
-    if (stage && truncates)
-        stage_truncate(stage, 0, 0, &err);
-    if (!stage) {
+    if (!joins_locked(inode, opener, info->flags)) {
         struct node node;
-        stage = edit_target(server->tree, path, &node, &err) < 0 ? NULL : stage_new(&node, path, fresh, &err);
+        bool fresh = truncates || inode->phantom;
+        pthread_mutex_unlock(&server->lock);
+        spare = edit_target(server->tree, path, &node, &err) < 0 ? NULL : stage_new(&node, path, fresh, &err);
         node_release(&node);
-        if (!stage)
+        if (!spare)
             return err.code;
-        set_stage(server, inode, stage_hold(stage));
+        pthread_mutex_lock(&server->lock);
     }
-    attach(server, inode, path, stage, info);
+    bool joins = joins_locked(inode, opener, info->flags) || !spare; /* another opener may have been quicker */
+    if (!joins) {
+        struct stage *old = inode->stage;
+        inode->stage = spare;
+        inode->mapper = may_map(info->flags) ? process : 0;
+        spare = old;
+    }
+    struct stage *stage = stage_hold(inode->stage);
+    inode->awaited = 0;
+    inode->writers++;
+    pthread_mutex_unlock(&server->lock);
+    stage_drop(spare);
+    if (joins && truncates)
+        stage_truncate(stage, 0, 0, &err);
+    attach(server, inode, path, stage, process, info);
     return 0;
 }
 
@@ -145,16 +162,19 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
     }
     hide_until_created(server, path, fuse_req_ctx(request)->pid, false);
     fill_attributes(server, path, NODE_FILE, true, 0, wall_clock_ns(), &entry.attr);
+    pid_t process = process_of_thread(fuse_req_ctx(request)->pid);
     pthread_mutex_lock(&server->lock);
     inode_unlist_locked(server, map_get(&server->by_path, path)); /* the kernel has seen that one unlinked */
     struct inode *inode = inode_for_locked(server, path, incarnation);
     inode->lookups++;
     inode->last = entry.attr;
     inode->stage = stage_hold(stage);
+    inode->mapper = may_map(info->flags) ? process : 0;
+    inode->writers++;
     inode_set_phantom_locked(server, inode, phantom);
     entry.ino = inode_number(server, inode);
     pthread_mutex_unlock(&server->lock);
-    attach(server, inode, path, stage, info);
+    attach(server, inode, path, stage, process, info);
     if (fuse_reply_create(request, &entry, info) != 0) {
         close_writer(server, handle_of(info));
         handle_free(server, handle_of(info));
@@ -198,18 +218,20 @@ static void flush(fuse_req_t request, const struct handle *handle, pid_t closer)
 }
 
 /* NumPy's memmap gives a new file its size, maps it and closes it, all before the first value is stored; and
- * open_memmap closes it once before that, after the header. Neither close means that the writer is done. */
+ * open_memmap closes it once before that, after the header. A child closes what it inherited. None of these means that
+ * the writer is done. */
 static bool closes_early(struct server *server, struct handle *handle, pid_t closer)
 {
-    if (!handle->stage || (handle->flags & O_ACCMODE) != O_RDWR || !closer || process_was_killed(closer))
+    if (!handle->stage || !may_map(handle->flags) || !closer || process_was_killed(closer))
         return false;
     bool has_only_header = stage_awaits_data(handle->stage) == closer;
     pthread_mutex_lock(&server->lock);
     handle->closed_early = has_only_header;
     handle->inode->awaited = has_only_header ? closer : 0;
     pthread_mutex_unlock(&server->lock);
-    return has_only_header ||
-           (stage_awaits_pages(handle->stage) && process_has_mapped(closer, serial_of(handle->path)));
+    bool is_child = stage_is_dirty(handle->stage) && process_of_thread(closer) != handle->process;
+    return has_only_header || ((is_child || stage_awaits_pages(handle->stage)) &&
+                               process_has_mapped(handle->process, serial_of(handle->path)));
 }
 
 static void on_flush(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
@@ -265,7 +287,7 @@ static void on_setattr(fuse_req_t request, fuse_ino_t number, struct stat *wante
         fuse_reply_err(request, err.code);
         return;
     }
-    get_attributes(server_of(request), number, &status, &timeout);
+    get_attributes(server_of(request), number, fuse_req_ctx(request)->pid, &status, &timeout);
     if (fields & FUSE_SET_ATTR_SIZE)
         status.st_size = wanted->st_size;
     fuse_reply_attr(request, &status, 0);

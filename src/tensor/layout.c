@@ -195,8 +195,10 @@ static int report_gap(const struct want *want, struct error *err)
 {
     if (want->after_failure)
         return -1;
-    return fail(err, EIO, "no shard holds the elements from %s on, of shape %s; a rank's file may be lost",
-                ints_text(want->box.start, want->box.ndim).text, ints_text(want->box.size, want->box.ndim).text);
+    return fail(
+        err, EIO,
+        "no shard holds the elements from %s on, of shape %s; a rank's file may be lost, or lack `rank<N>` in its name",
+        ints_text(want->box.start, want->box.ndim).text, ints_text(want->box.size, want->box.ndim).text);
 }
 
 static int serve_want(struct cover *cover, const struct layout *layout, bool may_overlap, struct error *err)

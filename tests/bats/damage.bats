@@ -199,7 +199,7 @@ keeps_all_without_index() {
 	copy_case "$ZERO2" weights
 	rm weights/*/*optim_states.pt
 	exits 1 ckptfs check weights
-	says 'optim_states.pt is missing'
+	says 'optim_states.pt: all are missing'
 	same_sums "$ZERO2/ckpt" weights model
 }
 
@@ -270,4 +270,18 @@ reads_capitals() {
 @test "a suffix in capitals is found from the metadata or index that names it" {
 	for_each reads_capitals dcp-fsdp2-adamw:distcp colossalai-async-safetensors:safetensors colossalai-ddp-sharded:bin \
 		deepspeed-universal-from-zero2:pt
+}
+
+@test "a shard that the index does not list is named" {
+	copy_case "$FIXTURES/colossalai-ddp-sharded"
+	cp ckpt/pytorch_model-0000{3,4}.bin
+	exits 0 ckptfs check ckpt
+	says 'pytorch_model-00004.bin.*index does not list'
+}
+
+@test "ZeRO-3 without any optimizer file names those files" {
+	copy_case "$FIXTURES/deepspeed-zero3-subgroups"
+	rm ckpt/*/*optim_states.pt
+	output=$(ckptfs info ckpt 2>&1) || true
+	says 'optim_states.pt: all are missing'
 }

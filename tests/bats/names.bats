@@ -137,3 +137,34 @@ torch_save("a.pt", {"state_dict": {"g": T([1]), "d": T([1])}, "optimizer_states"
 	refused ckptfs ls --names absent.txt a.pt
 	says absent.txt "No such file"
 }
+
+@test "the model's order names nothing while another saved tensor fits too" {
+	forge '
+net = {"a.weight": T([2, 3]), "b.weight": T([4])}
+optimizer = {"state": dict(enumerate(map(adam, net.values()))), "param_groups": [adamw_group([0, 1])]}
+for other in ("discriminator", "model_ema"):
+    torch_save(f"{other}.pt", {"model": net, other: dict(net), "optimizer": optimizer})
+torch_save("head.pt", {"model": net, "head": {"weight": T([4])}, "optimizer": optimizer})
+torch_save("unlike.pt", {"model": net, "head": {"weight": T([5])}, "optimizer": optimizer})'
+	for pair in discriminator:none head:none model_ema:order unlike:order; do
+		equal "$(ckptfs ls "${pair%:*}.pt" optim | columns named_by | sort -u)" "${pair#*:}"
+	done
+}
+
+@test "the model is the one beside the optimizer, and not its average" {
+	forge '
+dcp("paired", {"a": {"model": {"w": T([1], [1])}}, "train": training({"w": T([1], [2])}, ["w"])})
+dcp("alone", {"ema": {"model": {"w": T([1], [1])}}, "live": {"model": {"w": T([1], [2])}}})'
+	for ckpt in paired alone; do
+		equal "$(ckptfs cat $ckpt model/w.bin | floats)" 2
+	done
+}
+
+@test "a whole pickled optimizer, whose keys are tensors, is no damage" {
+	forge '
+a, b = T([2]), T([3])
+whole = instance("torch.optim.sgd", "SGD", state={a: {"momentum_buffer": T([2])}, b: {"momentum_buffer": T([3])}})
+torch_save("a.pt", {"model": {"a": a, "b": b}, "optimizer": whole})'
+	exits 0 ckptfs check a.pt
+	equal "$(ckptfs ls a.pt '*momentum_buffer' | columns shape | xargs)" "[2] [3]"
+}

@@ -74,3 +74,31 @@ lacks() {
 	refused ckptfs stats run
 	says 'step-[12]000'
 }
+
+# A model's file and an optimizer's, each filled with a number of its own.
+forge_pair() {
+	forge "
+state = training({'a.weight': T([1], [$3])}, ['a.weight'])
+state['optim']['state']['a.weight']['exp_avg'] = T([1], [$3])
+torch_save('$1', state['model'])
+torch_save('$2', state['optim'])"
+}
+
+@test "numbered files of a model and an optimizer pair up, and an odd pair is noted" {
+	for step in 1 2; do forge_pair run/model_$step.pt run/optimizer_$step.pt $step; done
+	for step in 1 2; do
+		equal "$(ckptfs cat run model_$step.pt/optim/a.weight/exp_avg.bin | floats)" $step
+	done
+	forge_pair odd/best_model.pt odd/last_optimizer.pt 1
+	exits 0 ckptfs cat odd problems.txt
+	says 'different saves'
+}
+
+@test "names that only look like an optimizer's, or like shards" {
+	forge_pair opt/opt-125m.pt opt/opt.pt 7
+	equal "$(ckptfs cat opt model/a.weight.bin | floats)" 7
+	forge_pair diffusers/unet/diffusion_pytorch_model.bin diffusers/optimizer.bin 8
+	equal "$(ckptfs cat diffusers optim/a.weight/exp_avg.bin | floats)" 8
+	forge 'for n in (1, 2): torch_save(f"epochs/epoch-{n}-of-2.pt", {"w": T([1], [n])})'
+	equal "$(ckptfs cat epochs epoch-2-of-2.pt/model/w.bin | floats)" 2
+}

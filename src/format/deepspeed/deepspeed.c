@@ -206,9 +206,10 @@ static int read_all(struct ds *ds, struct error *err)
         claims_settle(saved, parts[i], 1);
     if (!ds->optimizer_prefix && !ds->universal && ds->slices[0].buffers.count &&
         !ds->slices[0].buffers.at[0].flats.count) {
-        problems_add(saved->problems, PROBLEM_DAMAGE,
-                     "the model file describes a ZeRO optimizer, but every *_optim_states.pt is missing; restore them "
-                     "from a copy");
+        error_set(err, EIO,
+                  "*_optim_states.pt: all are missing, though the model file describes a ZeRO optimizer; restore them "
+                  "from a copy");
+        saved_note_loss(saved, err);
         ds->main->incomplete |= ds->stage3;
         saved->lost_optimizer = true;
     }

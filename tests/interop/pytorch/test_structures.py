@@ -80,6 +80,13 @@ def test_nested_states_and_extra_state(ckptfs, tmp_path, save):
     renamed.load_state_dict(torch.load(tree / "views/rename=0:first/export/state.pt")["model"])
     assert_same(renamed["first"].restored, model[0].get_extra_state())
 
+    blank = {"step": 0, "GG": [torch.empty(3, 3), torch.empty(4, 4)], "q": {"absmax": torch.empty(2), "kind": ""}}
+    target = {"model": renamed.state_dict(), "optimizer": {"state": {"first.weight": blank | {"on": False}}}}
+    target["model"]["first._extra_state"] |= {"scale": torch.empty(3), "mode": ""}
+    dcp.load(target, checkpoint_id=tree / "views/rename=0:first/export/dcp")
+    assert_same(target["optimizer"]["state"]["first.weight"], states)
+    assert_same(target["model"]["first._extra_state"], model[0].get_extra_state())
+
 
 def test_what_cannot_be_built_again_is_named(ckptfs, tmp_path):
     optimizer = {"state": {"w": {"by_axis": {0: torch.ones(2)}}}, "param_groups": [{"params": ["w"]}]}

@@ -1,6 +1,7 @@
 """The usual ways to write a file all set a state, and every other path to that state shows it at once."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -106,6 +107,7 @@ def mapper(make):
 WRITERS = {
     "memmap": mapper(lambda stem: np.memmap(f"{stem}.bin", "f4", "w+", shape=SHAPE)),
     "open_memmap": mapper(lambda stem: np.lib.format.open_memmap(f"{stem}.npy", "w+", "f4", SHAPE)),
+    "open_memmap-float64": mapper(lambda stem: np.lib.format.open_memmap(f"{stem}.npy", "w+", shape=SHAPE)),
     "np.save": lambda value, stem, _: np.save(stem, value.numpy()),
     "np.save-fortran": lambda value, stem, _: np.save(stem, np.asfortranarray(value.numpy())),
     "np.save-big-endian": lambda value, stem, _: np.save(stem, value.numpy().astype(">f4")),
@@ -137,13 +139,42 @@ def test_writer_sets_and_replaces(mount, tmp_path, writer):
 
 
 @pytest.mark.parametrize(
-    "mapping", ["np.memmap('{}.bin', 'f4', 'w+', shape={})", "np.lib.format.open_memmap('{}.npy', 'w+', 'f4', {})"]
+    "mapping",
+    [
+        "np.memmap('{}.bin', 'f4', 'w+', shape={})",
+        "np.memmap('{}.bin', 'f4', 'r+', shape={})",
+        "np.lib.format.open_memmap('{}.npy', 'w+', 'f4', {})",
+    ],
 )
-def test_a_killed_mapping_leaves_the_earlier_value(mount, mapping):
+@pytest.mark.parametrize("meanwhile", ["pass", "os.system('true')"])
+def test_a_killed_mapping_leaves_the_earlier_value(mount, mapping, meanwhile):
     np.save(mount / STATE, random(0).numpy())
-    script = f"import os, numpy as np; a = {mapping.format(mount / STATE, SHAPE)}; a[0] = 1; os.kill(os.getpid(), 9)"
+    mapping = mapping.format(mount / STATE, SHAPE)
+    script = f"import os, numpy as np; a = {mapping}; a[0] = 1; {meanwhile}; os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
     assert_seen_everywhere(mount, random(0))
+
+
+def fill_row(path, row):
+    mapped = np.load(path, mmap_mode="r+")
+    mapped[row] = row + 1
+    mapped.flush()
+
+
+@pytest.mark.filterwarnings("ignore:This process.*is multi-threaded")
+def test_processes_that_map_one_file_keep_each_others_rows(mount):
+    expected = torch.zeros(SHAPE)
+    expected[:8] = torch.arange(1.0, 9)[:, None]
+    for _ in range(10):
+        np.save(mount / STATE, np.zeros(SHAPE, "f4"))
+        fork = multiprocessing.get_context("fork")
+        writers = [fork.Process(target=fill_row, args=(mount / f"{STATE}.npy", row)) for row in range(8)]
+        for writer in writers:
+            writer.start()
+        for writer in writers:
+            writer.join()
+        assert [writer.exitcode for writer in writers] == [0] * 8
+        assert torch.equal(read(mount), expected)
 
 
 def test_a_header_whose_data_never_comes_is_dropped(mount):
