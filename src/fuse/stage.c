@@ -25,7 +25,7 @@ struct stage {
     bool untouched;    /* fresh, and not written since */
     bool has_elements;
     pid_t writer;
-    bool paged; /* something has come through a mapping */
+    atomic_bool paged;
 };
 
 static uint64_t largest_value(const struct node *node)
@@ -84,6 +84,11 @@ bool stage_is_filled(struct stage *stage)
 bool stage_is_dirty(struct stage *stage)
 {
     return stage->dirty;
+}
+
+bool stage_is_paged(struct stage *stage)
+{
+    return stage->paged;
 }
 
 bool stage_is_sound(struct stage *stage)
@@ -167,7 +172,7 @@ int stage_write(struct stage *stage, int64_t offset, size_t length, const void *
     rc = rc < 0 ? rc : check_size(stage, end, err);
     if (rc == 0 && disk_write(stage->fd, bytes, length, (int64_t)start, "in the overlay", err) < 0)
         rc = give_up(stage, err);
-    stage->paged |= !writer;
+    stage->paged = stage->paged || !writer;
     if (rc == 0)
         mark_changed(stage, end > stage->size ? end : stage->size, writer);
     pthread_mutex_unlock(&stage->lock);

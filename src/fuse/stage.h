@@ -14,6 +14,8 @@ uint64_t stage_size(struct stage *stage);
 bool stage_is_filled(struct stage *stage);
 /* Whether it has changes that have not been committed. */
 bool stage_is_dirty(struct stage *stage);
+/* Whether anything has come through a mapping. */
+bool stage_is_paged(struct stage *stage);
 /* Whether another writer may go on from it: nothing has gone wrong with it. */
 bool stage_is_sound(struct stage *stage);
 

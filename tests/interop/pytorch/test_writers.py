@@ -162,19 +162,32 @@ def fill_row(path, row):
 
 
 @pytest.mark.filterwarnings("ignore:This process.*is multi-threaded")
-def test_processes_that_map_one_file_keep_each_others_rows(mount):
-    expected = torch.zeros(SHAPE)
-    expected[:8] = torch.arange(1.0, 9)[:, None]
-    for _ in range(10):
-        np.save(mount / STATE, np.zeros(SHAPE, "f4"))
+def test_processes_that_map_one_file_keep_each_others_rows(ckptfs, checkpoint):
+    mount, path = ckptfs.mount(checkpoint, "--allow-overwrite"), "optim/early.weight/exp_avg"  # all in one page
+    expected = torch.arange(1.0, 5)[:, None].expand(4, 3)
+    for _ in range(40):
+        np.save(mount / path, np.zeros((4, 3), "f4"))
         fork = multiprocessing.get_context("fork")
-        writers = [fork.Process(target=fill_row, args=(mount / f"{STATE}.npy", row)) for row in range(8)]
+        writers = [fork.Process(target=fill_row, args=(mount / f"{path}.npy", row)) for row in range(4)]
         for writer in writers:
             writer.start()
         for writer in writers:
             writer.join()
-        assert [writer.exitcode for writer in writers] == [0] * 8
-        assert torch.equal(read(mount), expected)
+        assert [writer.exitcode for writer in writers] == [0] * 4
+        assert torch.equal(read(mount, path), expected)
+
+
+def test_a_reader_brings_no_stale_page_under_a_mapping(mount):
+    np.save(mount / STATE, np.zeros(SHAPE, "f4"))
+    path = mount / f"{STATE}.bin"
+    with open(path, "rb", buffering=0) as reader:
+        mapped = np.memmap(path, "f4", "r+")
+        mapped[0] = 1
+        with open(path, "r+b"):  # this open has the kernel write the page back, and drop it
+            reader.read(8)
+            mapped[1] = 2
+            mapped.flush()
+    assert read(mount).flatten()[:3].tolist() == [1, 2, 0]
 
 
 def test_a_header_whose_data_never_comes_is_dropped(mount):
