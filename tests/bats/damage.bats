@@ -164,8 +164,8 @@ keeps_all_without_index() {
 }
 
 @test "ColossalAI's shards without their index are still one model and one optimizer" {
-	for harm in rm shred; do
-		HARM=$harm for_each keeps_all_without_index colossalai-{async-safetensors,ddp-sharded,hybrid-pp2-tp2}
+	for tool in rm shred; do
+		HARM=$tool for_each keeps_all_without_index colossalai-{async-safetensors,ddp-sharded,hybrid-pp2-tp2}
 	done
 }
 
