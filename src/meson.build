@@ -28,7 +28,7 @@ core_sources = files(
 
 program_sources = files(
   'fuse/attributes.c', 'fuse/inodes.c', 'fuse/mount.c', 'fuse/process.c', 'fuse/reads.c', 'fuse/stage.c',
-  'fuse/watcher.c', 'fuse/writes.c',
+  'fuse/watcher.c', 'fuse/writers.c', 'fuse/writes.c',
   'cli/cat.c', 'cli/check.c', 'cli/diff.c', 'cli/export.c', 'cli/info.c', 'cli/ls.c', 'cli/main.c', 'cli/mount.c',
   'cli/open.c', 'cli/options.c', 'cli/output.c', 'cli/prime.c', 'cli/revert.c', 'cli/stats.c', 'cli/sum.c',
 )

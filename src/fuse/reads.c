@@ -193,21 +193,6 @@ static int read_stored(fuse_req_t request, struct handle *handle, uint64_t offse
     }
 }
 
-/* A page that a reader brings into the cache may be written back through a mapping, so it must not be older than what
- * the mappings have staged. The caller drops the stage, which may be NULL. */
-static struct stage *stage_to_read(struct server *server, const struct handle *handle)
-{
-    const struct inode *inode = handle->inode;
-    if (handle->stage)
-        return stage_hold(handle->stage);
-    pthread_mutex_lock(&server->lock);
-    bool is_shared = inode->stage && inode->mapper && stage_is_dirty(inode->stage) && stage_is_sound(inode->stage) &&
-                     stage_is_paged(inode->stage) && stage_size(inode->stage) == (uint64_t)inode->last.st_size;
-    struct stage *stage = is_shared ? stage_hold(inode->stage) : NULL;
-    pthread_mutex_unlock(&server->lock);
-    return stage;
-}
-
 static void on_read(fuse_req_t request, fuse_ino_t number, size_t size, off_t offset, struct fuse_file_info *info)
 {
     (void)number;

@@ -101,6 +101,8 @@ void inode_set_phantom_locked(struct server *server, struct inode *inode, enum p
 void inode_count_open_locked(struct server *server, struct inode *inode, int change);
 /* Frees it if nothing refers to it. */
 void inode_settle_locked(struct server *server, struct inode *inode);
+struct handle *handle_new(struct server *server, struct inode *inode, const char *path) NEVER_NULL;
+void handle_free(struct server *server, struct handle *handle);
 /* Also the handles that the kernel never released. What they had not committed is dropped. */
 void inodes_free(struct server *server);
 
@@ -123,11 +125,19 @@ void watcher_catch_up(struct server *server);
 
 void add_read_operations(struct fuse_lowlevel_ops *operations);
 void add_write_operations(struct fuse_lowlevel_ops *operations);
-/* writes.c; returns an errno value, or 0. */
+
+/* writers.c */
+bool may_map(int flags);
+/* The inode's count of writers must include it already. */
+void attach_writer(struct server *server, struct inode *inode, const char *path, struct stage *stage, pid_t process,
+                   struct fuse_file_info *info);
+/* Whether this close must not commit, since the writer will go on. */
+bool closes_early(struct server *server, struct handle *handle, pid_t closer);
+/* NULL if the handle reads the stored value. The caller drops it. */
+struct stage *stage_to_read(struct server *server, const struct handle *handle);
+/* Returns an errno value, or 0. */
 int open_for_writing(struct server *server, struct inode *inode, const char *path, pid_t opener,
                      struct fuse_file_info *info);
 /* Drops a lone .npy header whose writer has gone without coming back for the data. */
 void abandon_header(struct server *server, const char *path, pid_t asker);
 void close_writer(struct server *server, struct handle *handle);
-struct handle *handle_new(struct server *server, struct inode *inode, const char *path) NEVER_NULL;
-void handle_free(struct server *server, struct handle *handle);
