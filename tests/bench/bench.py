@@ -9,7 +9,8 @@ Method
     A rate counts the bytes that reach the reader: half of those stored for a cast to bfloat16, twice for widening.
   - A Python peer is timed as a whole process, and again without its start and imports. Its memory includes mapped
     files; for ds_to_universal it is that of the largest of its processes.
-  - Speed is the peer's time over ours, or our rate over the peer's: more is better.
+  - Speed is the peer's time over ours, or our rate over the peer's: more is better. Targets go by the medians. The
+    ratio of the two sides' best runs is shown too: where it is far from that of the medians, the row is mostly noise.
 
 The checkpoints take 8 GB, and are kept beside the Python environments.
 Exit status: 0; 1 if a target was missed; 2 if something failed or gave a wrong output.

@@ -22,6 +22,7 @@ COLUMNS = {
     "peer's memory": 13,
     "speed": 7,
     "speed, no imports": 17,
+    "speed, best runs": 16,
     "target": 27,
     "met": 3,
 }
@@ -34,6 +35,7 @@ class Figures:
         times = [sample.seconds for sample in samples]
         first = samples[0]
         self.seconds = statistics.median(times)
+        self.best = min(times)
         self.spread = (max(times) - min(times)) / 2 / self.seconds
         self.work_seconds = first.work_seconds and statistics.median(sample.work_seconds for sample in samples)
         self.peak = first.peak and max(sample.peak for sample in samples)
@@ -52,9 +54,17 @@ class Result:
     peer: Figures
 
     @property
+    def volume(self):
+        return self.ours.delivered / self.peer.delivered if self.ours.delivered else 1
+
+    @property
     def speed(self):
-        volume = self.ours.delivered / self.peer.delivered if self.ours.delivered else 1
-        return volume * self.peer.seconds / self.ours.seconds
+        return self.volume * self.peer.seconds / self.ours.seconds
+
+    @property
+    def speed_of_best_runs(self):
+        """A busy host only adds time, so this shows where noise has moved the medians. It decides no target."""
+        return self.volume * self.peer.best / self.ours.best
 
     @property
     def speed_without_imports(self):
@@ -84,6 +94,7 @@ class Result:
             size(self.peer.peak),
             times(self.speed),
             times(self.speed_without_imports),
+            times(self.speed_of_best_runs),
             ", ".join(filter(None, target)),
             {None: "", True: "yes", False: "NO"}[self.met],
         ]
