@@ -44,24 +44,29 @@ static uint64_t position(const struct parser *p)
     return p->fetched - (uint64_t)(p->end - p->at);
 }
 
-__attribute__((cold)) static uint32_t refuse(struct parser *p, const char *why)
+__attribute__((cold)) static uint32_t stop(struct parser *p, int code, const char *why, const char *advice)
 {
     if (!p->failed)
-        error_set(p->err, EINVAL, "%s: the pickle %s (at byte %" PRIu64 ")%s", p->window.file->name, why,
-                  p->window.offset + position(p),
-                  strstr(why, "cut short") || strstr(why, "damaged") ? "; restore the file from a copy" : "");
+        error_set(p->err, code, "%s: the pickle %s (at byte %" PRIu64 ")%s", p->window.file->name, why,
+                  p->window.offset + position(p), advice);
     p->failed = true;
     return REF_ABSENT;
 }
 
-/* Unlike damage, this ends the whole reading: the file may be sound, and must not be indexed as lost. */
-__attribute__((cold)) static uint32_t pass_limit(struct parser *p, const char *why)
+static uint32_t refuse(struct parser *p, const char *why)
 {
-    bool is_first = !p->failed;
-    refuse(p, why);
-    if (is_first)
-        p->err->code = PAST_LIMIT;
-    return REF_ABSENT;
+    return stop(p, EINVAL, why, "");
+}
+
+static uint32_t refuse_damage(struct parser *p, const char *why)
+{
+    return stop(p, EINVAL, why, "; restore the file from a copy");
+}
+
+/* Unlike damage, this ends the whole reading: the file may be sound, and must not be indexed as lost. */
+static uint32_t pass_limit(struct parser *p, const char *why)
+{
+    return stop(p, PAST_LIMIT, why, "");
 }
 
 static void refill(struct parser *p)
@@ -83,7 +88,7 @@ static void refill(struct parser *p)
 static inline uint64_t take(struct parser *p, size_t size)
 {
     if ((size_t)(p->end - p->at) < size)
-        return refuse(p, "is cut short");
+        return refuse_damage(p, "is cut short");
     p->at += size;
     return load_le(p->at - size, size);
 }
@@ -95,7 +100,7 @@ static void take_bytes(struct parser *p, void *out, size_t length)
             refill(p);
         size_t count = min_u64(length - done, (size_t)(p->end - p->at));
         if (count == 0)
-            refuse(p, "is cut short");
+            refuse_damage(p, "is cut short");
         memcpy((char *)out + done, p->at, count);
         p->at += count;
         done += count;
@@ -175,7 +180,7 @@ static uint32_t make_object(struct parser *p, uint32_t callable, uint32_t argume
 static uint32_t make_text(struct parser *p, enum value_kind kind, const char *text, uint64_t length)
 {
     if (!text && length > p->window.length - position(p))
-        return refuse(p, "is cut short");
+        return refuse_damage(p, "is cut short");
     size_t head = kind == VALUE_GLOBAL ? GLOBAL_TEXT : 1;
     uint32_t ref = allocate(p, kind, length, head + length / 4 + 1);
     if (!ref)
@@ -245,7 +250,7 @@ static inline void push(struct parser *p, uint32_t ref)
 
 static inline uint32_t top(struct parser *p)
 {
-    return p->stack.count ? p->stack.at[p->stack.count - 1] : refuse(p, "is damaged: its stack is empty");
+    return p->stack.count ? p->stack.at[p->stack.count - 1] : refuse_damage(p, "is damaged: its stack is empty");
 }
 
 /* The last `count` values leave the stack; they stay readable until the next push. */
@@ -254,7 +259,7 @@ static inline const uint32_t *pop_many(struct parser *p, size_t count)
     static const uint32_t nothing[3];
     if (count > p->stack.count || !p->stack.at) {
         if (count)
-            refuse(p, "is damaged: its stack is empty");
+            refuse_damage(p, "is damaged: its stack is empty");
         return nothing;
     }
     p->stack.count -= count;
@@ -265,7 +270,7 @@ static inline const uint32_t *pop_many(struct parser *p, size_t count)
 static inline size_t pop_mark(struct parser *p)
 {
     if (p->marks.count == 0 || p->marks.at[p->marks.count - 1] > p->stack.count)
-        return refuse(p, "is damaged: a mark is missing");
+        return refuse_damage(p, "is damaged: a mark is missing");
     return p->stack.count - p->marks.at[--p->marks.count];
 }
 
@@ -282,7 +287,7 @@ static void extend(struct parser *p, uint32_t target, enum value_kind kind, cons
         target = heap_at(&p->heap, target)[OBJECT_ITEMS] = inner;
     }
     if (p->failed || heap_kind(&p->heap, target) != kind || (kind == VALUE_DICT && count % 2)) {
-        refuse(p, "is damaged: items are added to what cannot hold them");
+        refuse_damage(p, "is damaged: items are added to what cannot hold them");
         return;
     }
     size_t had = heap_count(&p->heap, target), needed = had + count;
@@ -365,7 +370,7 @@ static uint32_t reduce(struct parser *p, uint32_t callable, uint32_t arguments)
 static inline void remember(struct parser *p, uint64_t slot)
 {
     if (slot > p->memo.count + 1024) {
-        refuse(p, "is damaged: a memo number is out of sequence");
+        refuse_damage(p, "is damaged: a memo number is out of sequence");
         return;
     }
     while (slot >= p->memo.count)
@@ -375,7 +380,8 @@ static inline void remember(struct parser *p, uint64_t slot)
 
 static inline uint32_t recall(struct parser *p, uint64_t slot)
 {
-    return slot < p->memo.count && p->memo.at[slot] ? p->memo.at[slot] : refuse(p, "is damaged: a memo is missing");
+    return slot < p->memo.count && p->memo.at[slot] ? p->memo.at[slot]
+                                                    : refuse_damage(p, "is damaged: a memo is missing");
 }
 
 /* Protocols 0 and 1 spell some operands as a line of text. */
@@ -475,7 +481,7 @@ static inline void run_opcode(struct parser *p, enum opcode op)
                               ref = make_object(p, *pop_many(p, 1), ref); break;
     case OP_BINPERSID:        popped = pop_many(p, 1); vec_push(&p->heap.persistent_ids, *popped);
                               ref = make(p, VALUE_PERSISTENT, 0, popped, 1); break;
-    default:                  ref = refuse(p, "is damaged, or is no pickle: unknown opcode");
+    default:                  ref = refuse_damage(p, "is damaged, or is no pickle: unknown opcode");
     }
     // clang-format on
     push(p, ref);
