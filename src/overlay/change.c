@@ -190,12 +190,10 @@ static int check_options(const json_t *group, const json_t *before, struct error
     return 0;
 }
 
-static int check_given_options(const struct optimizer_kind *kind, const json_t *options, struct error *err)
+static int check_new_group(const struct optimizer_kind *kind, const json_t *group, struct error *err)
 {
-    json_t *defaults = optimizer_defaults(kind), *group = json_deep_copy(defaults);
-    json_object_update(group, (json_t *)options);
+    json_t *defaults = optimizer_defaults(kind);
     int rc = check_options(group, defaults, err);
-    json_decref(group);
     json_decref(defaults);
     return rc < 0 ? fail_in(err, "--set") : 0;
 }
@@ -220,7 +218,7 @@ static int prime_all(struct primer *primer, struct priming *priming, struct erro
                         "--set is for a checkpoint without an optimizer; edit param_groups.json in a mount instead")
                  : 0;
     if (group)
-        rc = check_given_options(primer->snapshot->chosen, priming->options, err);
+        rc = check_new_group(primer->snapshot->chosen, group, err);
     primer->new_group = group;
     priming->made_group = group != NULL;
     vec_each (fqn, &priming->fqns)
