@@ -132,26 +132,30 @@ static void add_asset(struct export *export, const char *root, const char *path,
         export_add_copy(export, arena_format(&export->arena, "hf/%s", name), file, false);
 }
 
+static void add_listed_assets(struct export *export, struct fileset *files, const struct listing *listing)
+{
+    vec_each (name, &listing->files) {
+        if (text_matches_any(*name, ASSETS))
+            add_asset(export, files->root, fileset_join(files, listing->folder, *name), *name);
+        else if (export->options->hf_assets && !text_matches_any(*name, NOT_ASSETS))
+            export_note(export, "leaves out %s of --hf-assets; copy it yourself if the model needs it", *name);
+    }
+    const struct listing *templates = fileset_list(files, fileset_join(files, listing->folder, MORE_TEMPLATES));
+    vec_each (name, &templates->files)
+        add_asset(export, files->root, fileset_join(files, templates->folder, *name),
+                  fileset_join(files, MORE_TEMPLATES, *name));
+}
+
 static bool add_assets_from(struct export *export, const char *root, const char *folder)
 {
     struct fileset files;
     fileset_init(&files, root);
     const struct listing *listing = fileset_list(&files, folder);
-    bool found = export->options->hf_assets || listing_find(listing, "config.json");
-    vec_each (name, &listing->files) {
-        if (found && text_matches_any(*name, ASSETS))
-            add_asset(export, root, fileset_join(&files, folder, *name), *name);
-        else if (export->options->hf_assets && !text_matches_any(*name, NOT_ASSETS))
-            export_note(export, "leaves out %s of --hf-assets; copy it yourself if the model needs it", *name);
-    }
-    const struct listing *templates = fileset_list(&files, fileset_join(&files, folder, MORE_TEMPLATES));
-    vec_each (name, &templates->files)
-        if (found)
-            add_asset(export, root, fileset_join(&files, templates->folder, *name),
-                      fileset_join(&files, MORE_TEMPLATES, *name));
-    found = listing_find(listing, "config.json");
+    bool has_config = listing_find(listing, "config.json");
+    if (has_config || export->options->hf_assets)
+        add_listed_assets(export, &files, listing);
     fileset_free(&files);
-    return found;
+    return has_config;
 }
 
 static void add_assets(struct export *export)
