@@ -213,15 +213,18 @@ static void check_steps(struct ds *ds, const struct ds_buffer *buffer)
     vec_each (flat, &buffer->flats)
         votes += is_step(flat) && same_step(leader, flat);
     vec_each (flat, &buffer->flats) {
-        if (is_step(flat) && 2 * votes <= total)
+        if (!is_step(flat))
+            continue;
+        bool differs = !same_step(leader, flat);
+        if (2 * votes <= total)
             file_condemn(flat->file, "its step count is not that of all its neighbours, and no majority shows which "
                                      "are from another save; restore them from a copy");
-        if (!is_step(flat) || same_step(leader, flat))
-            continue;
-        file_condemn(flat->file, "has another step count than its neighbours, so it is from another save");
-        problems_add(ds->saved->problems, PROBLEM_DAMAGE,
-                     "%s: has another step count than %s; they are from different saves", flat->file->name,
-                     leader->file->name);
+        else if (differs)
+            file_condemn(flat->file, "has another step count than its neighbours, so it is from another save");
+        if (differs)
+            problems_add(ds->saved->problems, PROBLEM_DAMAGE,
+                         "%s: has another step count than %s; they are from different saves", flat->file->name,
+                         leader->file->name);
     }
 }
 
