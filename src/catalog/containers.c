@@ -225,8 +225,10 @@ static void note_odd_pair(struct namer *namer)
     struct arena *arena = &namer->saved->arena;
     const struct part *model = namer->model_part,
                       *other = namer->optimizers.count == 1 ? namer->optimizers.at[0].part : NULL;
-    if (model && other && other != model && *tag_of(arena, model->label) && *tag_of(arena, other->label) &&
-        !text_is(tag_of(arena, model->label), tag_of(arena, other->label)))
+    if (!model || !other || other == model)
+        return;
+    const char *model_tag = tag_of(arena, model->label), *other_tag = tag_of(arena, other->label);
+    if (*model_tag && *other_tag && !text_is(model_tag, other_tag))
         problems_add(namer->saved->problems, PROBLEM_NOTE,
                      "%s and %s are shown as one checkpoint, though their names suggest different saves", model->label,
                      other->label);

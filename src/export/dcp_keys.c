@@ -230,9 +230,8 @@ static size_t place_below(const json_t *container, const struct dcp_key *key, co
 static void rename_owner(struct chooser *chooser, const struct dcp_key *known, struct out_key *key)
 {
     const json_t *facts = chooser->own->facts, *optimizer;
-    size_t o,
-        after = json_object_get(facts, "model") ? place_below(json_object_get(facts, "model"), known, key->steps) : 0;
-    after = strstr(known->key, "_extra_state") ? after : 0;
+    const json_t *model = json_object_get(facts, "model");
+    size_t o, after = model && strstr(known->key, "_extra_state") ? place_below(model, known, key->steps) : 0;
     json_array_foreach (json_object_get(facts, "optimizers"), o, optimizer) {
         size_t table = place_below(optimizer, known, key->steps);
         if (table && text_is(json_string_value(json_array_get(key->steps, table - 1)), "state"))

@@ -25,6 +25,12 @@ struct omissions {
     const char *owner, *key; /* of the first */
 };
 
+static void omit(struct omissions *omitted, const char *owner, const char *key)
+{
+    if (omitted->count++ == 0)
+        *omitted = (struct omissions){1, owner, key};
+}
+
 static json_t *buildable(struct export *export, const json_t *templates, const char *owner, struct omissions *omitted)
 {
     const struct structures *structures = export->plan;
@@ -36,8 +42,8 @@ static json_t *buildable(struct export *export, const json_t *templates, const c
             json_object_set(kept, key, template);
             vec_each (path, &paths)
                 map_put(&export->nested, *path, export);
-        } else if (omitted->count++ == 0) {
-            *omitted = (struct omissions){1, owner, key};
+        } else {
+            omit(omitted, owner, key);
         }
         vec_free(&paths);
     }
@@ -68,8 +74,8 @@ static void plan_options(struct export *export, const json_t *saved, struct omis
         json_object_foreach (group, key, value) {
             if (!json_equal(value, json_object_get(json_array_get(saved_groups, g), key)))
                 json_object_del(kept, key);
-            if (!json_object_get(kept, key) && json_has_object(value) && omitted->count++ == 0)
-                *omitted = (struct omissions){1, "a group", key};
+            if (!json_object_get(kept, key) && json_has_object(value))
+                omit(omitted, "a group", key);
         }
         json_array_append_new(structures->options, kept);
     }

@@ -59,14 +59,15 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
                           int depth, struct error *err)
 {
     struct buffer name = {0};
+    bool is_dict = value_is_dict(value);
     int rc = saved_check_keys(value_length(value), unfolder->walk.name, err);
     for (size_t i = 0; rc == 0 && i < value_length(value); i++) {
         name.length = 0;
-        item->is_list = !value_is_dict(value);
-        item->has_odd_keys |= value_is_dict(value) && !value_string(value_key(value, i));
-        if (value_is_dict(value) && placed_is_tensor(value_key(value, i))) /* as text, all tensors look alike */
+        item->is_list = !is_dict;
+        item->has_odd_keys |= is_dict && !value_string(value_key(value, i));
+        if (is_dict && placed_is_tensor(value_key(value, i))) /* as text, all tensors look alike */
             buffer_printf(&name, "(key %zu)", i);
-        else if (value_is_dict(value))
+        else if (is_dict)
             rc = pickle_key_text(&unfolder->walk, value_key(value, i), depth, &name, err);
         else
             buffer_int(&name, (int64_t)i);

@@ -212,10 +212,16 @@ static int commit(struct stage *stage, const char *path, struct error *err)
     return rc < 0 ? -1 : 1;
 }
 
+/* It has new contents that owe nothing to the stored ones, and may still be committed. */
+static bool is_replacing(const struct stage *stage)
+{
+    return stage->dirty && !stage->broken && !stage->base_time;
+}
+
 bool stage_awaits_pages(struct stage *stage)
 {
     pthread_mutex_lock(&stage->lock);
-    bool awaits = stage->dirty && !stage->broken && !stage->base_time && !stage->paged;
+    bool awaits = is_replacing(stage) && !stage->paged;
     pthread_mutex_unlock(&stage->lock);
     return awaits;
 }
@@ -223,8 +229,7 @@ bool stage_awaits_pages(struct stage *stage)
 pid_t stage_awaits_data(struct stage *stage)
 {
     pthread_mutex_lock(&stage->lock);
-    bool awaits = stage->dirty && !stage->broken && !stage->base_time && stage->path &&
-                  form_of_name(stage->path) == FORM_NPY && stage->has_elements;
+    bool awaits = is_replacing(stage) && stage->path && form_of_name(stage->path) == FORM_NPY && stage->has_elements;
     if (awaits) {
         struct file *file = file_adopt(stage->fd, stage->path);
         awaits = npy_is_header(window_whole(file));
