@@ -57,6 +57,15 @@ struct saved {
     int64_t world_size;    /* 0 if nothing records it */
     bool lost_optimizer;   /* states are lost or could not be named, though the model may be whole */
     bool order_unreliable; /* the groups do not list parameters in one optimizer's own order */
+    bool shares_step;      /* One step count serves a whole group, as in ZeRO. */
+    bool counts_in_ints;   /* The optimizers of its loader keep their steps as Python ints. */
+    bool assets_in_parent; /* config.json and the tokenizer may lie in the folder above the root. */
+
+    /* A reader that knows its containers declares them here, and both then lie in `model_part`. Without a
+     * `model_part` they are left to be found by their keys. The optimizer is NULL if none was saved. */
+    struct item *model, *optimizer;
+    struct part *model_part;
+
     VEC(struct part *) parts;
     VEC(struct dcp_key) dcp_keys;
     struct error first_loss; /* why the first unreadable file was so */

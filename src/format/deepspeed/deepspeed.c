@@ -226,6 +226,18 @@ static int read_all(struct ds *ds, struct error *err)
     return 0;
 }
 
+/* A tag in a sub-folder is not the whole checkpoint if a model has been read from the top. */
+static void declare_containers(struct ds *ds)
+{
+    struct saved *saved = ds->saved;
+    if (ds->main != saved->parts.at[0])
+        return;
+    saved->model_part = ds->main;
+    saved->model = ds_model(ds, ds->main);
+    saved->optimizer = saved_find(saved, ds->main->root, "optimizer");
+    saved->shares_step = saved->counts_in_ints = saved->assets_in_parent = true;
+}
+
 static void free_buffers(ds_buffers *buffers)
 {
     vec_each (buffer, buffers) {
@@ -251,6 +263,7 @@ int read_deepspeed(struct saved *saved, const struct unit *unit, struct error *e
     make_slices(&ds, unit, survey.ranks);
     saved->format = ds.universal ? "deepspeed-universal" : "deepspeed";
     int rc = read_all(&ds, err);
+    declare_containers(&ds);
     for (int number = 0; number < ds.slice_count; number++) {
         free_buffers(&ds.slices[number].buffers);
         free_buffers(&ds.slices[number].frozen);
