@@ -12,6 +12,12 @@ struct arena_block {
     _Alignas(ALIGNMENT) char bytes[];
 };
 
+struct arena_deferred {
+    struct arena_deferred *older;
+    void (*release)(void *);
+    void *thing;
+};
+
 void *arena_alloc(struct arena *arena, size_t count, size_t size)
 {
     size_t bytes;
@@ -24,7 +30,7 @@ void *arena_alloc(struct arena *arena, size_t count, size_t size)
             capacity = bytes;
         struct arena_block *block = xcalloc(1, sizeof *block + capacity);
         block->older = arena->newest;
-        *arena = (struct arena){.newest = block, .capacity = capacity};
+        *arena = (struct arena){.newest = block, .capacity = capacity, .deferred = arena->deferred};
     }
     arena->used += bytes;
     return arena->newest->bytes + arena->used - bytes;
@@ -59,8 +65,20 @@ char *arena_format(struct arena *arena, const char *format, ...)
     return text;
 }
 
+void arena_defer(struct arena *arena, void (*release)(void *), void *thing)
+{
+    struct arena_deferred *deferred = arena_new(arena, struct arena_deferred);
+    *deferred = (struct arena_deferred){.older = arena->deferred, .release = release, .thing = thing};
+    arena->deferred = deferred;
+}
+
 void arena_free(struct arena *arena)
 {
+    while (arena->deferred) {
+        struct arena_deferred *deferred = arena->deferred;
+        arena->deferred = deferred->older;
+        deferred->release(deferred->thing);
+    }
     while (arena->newest) {
         struct arena_block *block = arena->newest;
         arena->newest = block->older;
