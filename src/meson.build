@@ -2,7 +2,7 @@
 core_sources = files(
   'base/arena.c', 'base/buffer.c', 'base/database.c', 'base/disk.c', 'base/dtype.c', 'base/error.c', 'base/file.c',
   'base/fileset.c', 'base/json.c', 'base/map.c', 'base/memory.c', 'base/problems.c', 'base/shape.c', 'base/slabs.c',
-  'base/table.c', 'base/text.c', 'base/threads.c',
+  'base/lock.c', 'base/table.c', 'base/text.c', 'base/threads.c',
   'codec/array.c', 'codec/npy.c', 'codec/pickle_json.c', 'codec/pickle_parse.c', 'codec/pickle_value.c',
   'codec/pickle_write.c', 'codec/safetensors.c', 'codec/sniff.c', 'codec/torchsave.c', 'codec/unpack.c',
   'codec/zip.c',

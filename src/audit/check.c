@@ -8,6 +8,7 @@
 
 #include "audit/sweep.h"
 #include "base/checked.h"
+#include "base/lock.h"
 #include "codec/sniff.h"
 #include "codec/zip.h"
 #include "format/claims.h"
@@ -31,7 +32,7 @@ struct checker {
     VEC(struct subject) subjects;
     struct scratch scratch;
 
-    pthread_mutex_t lock;
+    struct lock lock;
     struct findings *findings;
     VEC(struct bad_bytes) bad;
 };
@@ -43,11 +44,11 @@ static void PRINTF_LIKE(3) report(struct checker *checker, struct finding findin
     va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
-    pthread_mutex_lock(&checker->lock);
+    lock_take(&checker->lock);
     finding.text = arena_strdup(&checker->findings->arena, text);
     finding.element = arena_strdup(&checker->findings->arena, finding.element);
     vec_push(&checker->findings->list, finding);
-    pthread_mutex_unlock(&checker->lock);
+    lock_release(&checker->lock);
 }
 
 static struct finding about(const struct subject *subject, enum severity severity)
@@ -96,11 +97,11 @@ static void check_zip(struct checker *checker, const struct packed *bytes, struc
         else if (rc && finding.path)
             report(checker, finding, "the stored CRC does not match (%s): some bit has changed since it was saved",
                    zip.entries.at[i].name);
-        pthread_mutex_lock(&checker->lock);
+        lock_take(&checker->lock);
         if (rc > 0 && !finding.path)
             vec_push(&checker->bad, (struct bad_bytes){packed.window, arena_strdup(&checker->findings->arena,
                                                                                    zip.entries.at[i].name)});
-        pthread_mutex_unlock(&checker->lock);
+        lock_release(&checker->lock);
     }
     zip_close(&zip);
     unpack_release(plain);
@@ -328,7 +329,7 @@ void check_catalog(struct catalog *catalog, struct findings *findings, struct pr
 {
     struct checker checker = {catalog, progress, .findings = findings};
     struct error unused;
-    pthread_mutex_init(&checker.lock, NULL);
+    lock_init(&checker.lock, LOCK_FINDINGS);
     list_subjects(&checker);
     storage_for(checker.subjects.count, check_piece, &checker, &unused);
     storage_for(catalog->files.files.count + catalog->dcp_keys.count, check_file, &checker, &unused);
@@ -338,7 +339,7 @@ void check_catalog(struct catalog *catalog, struct findings *findings, struct pr
     vec_free(&checker.subjects);
     vec_free(&checker.bad);
     scratch_free(&checker.scratch);
-    pthread_mutex_destroy(&checker.lock);
+    lock_destroy(&checker.lock);
 }
 
 void findings_free(struct findings *findings)

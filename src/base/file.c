@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -10,15 +9,16 @@
 
 #include "base/checked.h"
 #include "base/limits.h"
+#include "base/lock.h"
 #include "base/text.h"
 #include "base/threads.h"
 
 /* Open files that nobody has pinned, in order of use. */
 static struct {
-    pthread_mutex_t lock;
+    struct lock lock;
     struct file *newest, *oldest;
     size_t open, most;
-} cache = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} cache = {.lock = LOCK_INITIALIZER(LOCK_DESCRIPTORS)};
 
 /* Rises with each call that waited and falls with each that did not. */
 static atomic_int slowness;
@@ -162,9 +162,9 @@ void file_free(struct file *file)
 {
     if (!file)
         return;
-    pthread_mutex_lock(&cache.lock);
+    lock_take(&cache.lock);
     int fd = file->fd >= 0 && !file->adopted ? take_idle_descriptor(file) : -1;
-    pthread_mutex_unlock(&cache.lock);
+    lock_release(&cache.lock);
     if (fd >= 0)
         close(fd);
     free(file->fault);
@@ -221,11 +221,11 @@ int file_pin(struct file *file, struct error *err)
         return -1;
     if (file->adopted)
         return 0;
-    pthread_mutex_lock(&cache.lock);
+    lock_take(&cache.lock);
     bool is_open = file->fd >= 0;
     if (is_open && file->pins++ == 0)
         leave_idle_list(file);
-    pthread_mutex_unlock(&cache.lock);
+    lock_release(&cache.lock);
     if (is_open)
         return 0;
 
@@ -236,7 +236,7 @@ int file_pin(struct file *file, struct error *err)
         return fail(err, EIO, "%s: was deleted after the checkpoint was opened", file->name);
     if (fd < 0)
         return fail_errno(err, "%s: cannot be opened", file->name);
-    pthread_mutex_lock(&cache.lock);
+    lock_take(&cache.lock);
     if (!cache.most)
         cache.most = descriptor_budget();
     if (file->fd >= 0) { /* another thread was quicker */
@@ -249,7 +249,7 @@ int file_pin(struct file *file, struct error *err)
             spare = take_idle_descriptor(cache.oldest);
     }
     file->pins++;
-    pthread_mutex_unlock(&cache.lock);
+    lock_release(&cache.lock);
     if (spare >= 0)
         close(spare);
     return 0;
@@ -278,7 +278,7 @@ int file_unpin(struct file *file, int rc, struct error *err)
     bool known = fstat(file->fd, &now) == 0;
     if (!known)
         rc = fail_errno(err, "%s: cannot be examined", file->name);
-    pthread_mutex_lock(&cache.lock);
+    lock_take(&cache.lock);
     bool changed = known && !still_the_same(&file->seen, &now);
     if (changed && fstat(file->fd, &now) == 0) /* another thread may have accepted a newer state meanwhile */
         changed = !still_the_same(&file->seen, &now);
@@ -287,7 +287,7 @@ int file_unpin(struct file *file, int rc, struct error *err)
         *(cache.newest ? &cache.newest->newer : &cache.oldest) = file;
         cache.newest = file;
     }
-    pthread_mutex_unlock(&cache.lock);
+    lock_release(&cache.lock);
     if (!changed)
         return rc;
     file_condemn(file, "changed after the checkpoint was opened; mount it again to read the new contents");

@@ -8,7 +8,7 @@ enum { MOST_PROBLEMS = 10000 };
 void problems_init(struct problems *problems)
 {
     *problems = (struct problems){0};
-    pthread_mutex_init(&problems->lock, NULL);
+    lock_init(&problems->lock, LOCK_PROBLEMS);
 }
 
 void problems_free(struct problems *problems)
@@ -17,7 +17,7 @@ void problems_free(struct problems *problems)
         free(problem->text);
     vec_free(&problems->list);
     map_free(&problems->seen);
-    pthread_mutex_destroy(&problems->lock);
+    lock_destroy(&problems->lock);
 }
 
 /* Drops a tenth of the list, from the notes if there are enough, and never its first lines of damage. */
@@ -48,7 +48,7 @@ void problems_add(struct problems *problems, enum severity severity, const char 
     struct buffer line = {0};
     text_escape(&line, text, "");
 
-    pthread_mutex_lock(&problems->lock);
+    lock_take(&problems->lock);
     if (map_get(&problems->seen, buffer_text(&line))) {
         buffer_free(&line);
     } else {
@@ -57,44 +57,44 @@ void problems_add(struct problems *problems, enum severity severity, const char 
         vec_push(&problems->list, (struct problem){severity, line.data});
         map_put(&problems->seen, line.data, line.data);
     }
-    pthread_mutex_unlock(&problems->lock);
+    lock_release(&problems->lock);
 }
 
 void problems_write(struct problems *problems, struct buffer *out)
 {
-    pthread_mutex_lock(&problems->lock);
+    lock_take(&problems->lock);
     vec_each (problem, &problems->list)
         buffer_printf(out, "%s\n", problem->text);
     if (problems->dropped)
         buffer_printf(out, "(and %zu more)\n", problems->dropped);
-    pthread_mutex_unlock(&problems->lock);
+    lock_release(&problems->lock);
 }
 
 size_t problems_count(struct problems *problems)
 {
-    pthread_mutex_lock(&problems->lock);
+    lock_take(&problems->lock);
     size_t count = problems->list.count + problems->dropped;
-    pthread_mutex_unlock(&problems->lock);
+    lock_release(&problems->lock);
     return count;
 }
 
 const char *problems_first(struct problems *problems, struct arena *arena)
 {
     const struct problem *first = NULL;
-    pthread_mutex_lock(&problems->lock);
+    lock_take(&problems->lock);
     vec_each (problem, &problems->list)
         first = !first || problem->severity > first->severity ? problem : first;
     const char *text = arena_strdup(arena, first ? first->text : "");
-    pthread_mutex_unlock(&problems->lock);
+    lock_release(&problems->lock);
     return text;
 }
 
 bool problems_have_damage(struct problems *problems)
 {
     bool found = false;
-    pthread_mutex_lock(&problems->lock);
+    lock_take(&problems->lock);
     vec_each (problem, &problems->list)
         found |= problem->severity == PROBLEM_DAMAGE;
-    pthread_mutex_unlock(&problems->lock);
+    lock_release(&problems->lock);
     return found;
 }

@@ -1,8 +1,7 @@
 /* A list of things to tell the user, each once: what problems.txt shows. Safe from any thread. */
 #pragma once
 
-#include <pthread.h>
-
+#include "base/lock.h"
 #include "base/map.h"
 #include "base/text.h"
 
@@ -17,7 +16,7 @@ struct problem {
 };
 
 struct problems {
-    pthread_mutex_t lock;
+    struct lock lock;
     VEC(struct problem) list;
     struct map seen;
     size_t dropped;

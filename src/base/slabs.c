@@ -1,16 +1,17 @@
 #include "base/slabs.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+
+#include "base/lock.h"
 
 enum { HUGE_PAGE = 2 << 20 };
 
 static struct {
-    pthread_mutex_t lock;
+    struct lock lock;
     void *spare[MOST_SLABS]; /* the last was used last */
     int spare_count, made;
-} slabs = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} slabs = {.lock = LOCK_INITIALIZER(LOCK_SLABS)};
 
 static void add_page(void)
 {
@@ -24,17 +25,17 @@ static void add_page(void)
 
 void *slab_take(void)
 {
-    pthread_mutex_lock(&slabs.lock);
+    lock_take(&slabs.lock);
     if (slabs.spare_count == 0 && slabs.made < MOST_SLABS)
         add_page();
     void *slab = slabs.spare_count ? slabs.spare[--slabs.spare_count] : NULL;
-    pthread_mutex_unlock(&slabs.lock);
+    lock_release(&slabs.lock);
     return slab;
 }
 
 void slab_give_back(void *slab)
 {
-    pthread_mutex_lock(&slabs.lock);
+    lock_take(&slabs.lock);
     slabs.spare[slabs.spare_count++] = slab;
-    pthread_mutex_unlock(&slabs.lock);
+    lock_release(&slabs.lock);
 }

@@ -1,12 +1,12 @@
 #include "base/threads.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <time.h>
 
 #include "base/checked.h"
+#include "base/lock.h"
 #include "base/memory.h"
 
 enum { STACK_BYTES = 1 << 20 };
@@ -18,11 +18,11 @@ struct job {
 };
 
 static struct {
-    pthread_mutex_t lock;
+    struct lock lock;
     pthread_cond_t wake;
     struct job *first, *last;
     size_t threads, idle, queued;
-} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+} pool = {.lock = LOCK_INITIALIZER(LOCK_POOL), .wake = PTHREAD_COND_INITIALIZER};
 
 static atomic_size_t chosen_count;
 
@@ -42,19 +42,19 @@ void threads_set_count(size_t count)
 
 static void *serve(void *unused)
 {
-    pthread_mutex_lock(&pool.lock);
+    lock_take(&pool.lock);
     for (;;) {
         pool.idle++;
         while (!pool.first)
-            pthread_cond_wait(&pool.wake, &pool.lock);
+            lock_wait(&pool.lock, &pool.wake);
         pool.idle--;
         pool.queued--;
         struct job *job = pool.first;
         pool.first = job->next;
-        pthread_mutex_unlock(&pool.lock);
+        lock_release(&pool.lock);
         job->run(job->argument);
         free(job);
-        pthread_mutex_lock(&pool.lock);
+        lock_take(&pool.lock);
     }
     return unused;
 }
@@ -76,7 +76,7 @@ static void add_thread(void)
 
 int threads_submit(void (*run)(void *), void *argument)
 {
-    pthread_mutex_lock(&pool.lock);
+    lock_take(&pool.lock);
     if (pool.queued >= pool.idle && pool.threads < (size_t)max_i64(2 * IO_THREADS, (int64_t)threads_count()))
         add_thread();
     bool served = pool.threads > 0;
@@ -88,14 +88,14 @@ int threads_submit(void (*run)(void *), void *argument)
         pool.queued++;
         pthread_cond_signal(&pool.wake);
     }
-    pthread_mutex_unlock(&pool.lock);
+    lock_release(&pool.lock);
     return served ? 0 : -1;
 }
 
 /* The caller waits only for tasks that are running, never for a helper to start, so nesting cannot deadlock.
  * A helper that starts late finds nothing to do; the last holder frees the loop. */
 struct loop {
-    pthread_mutex_t lock;
+    struct lock lock;
     pthread_cond_t quiet;
     parallel_task *task;
     void *context;
@@ -110,9 +110,9 @@ static void work_locked(struct loop *loop)
         size_t index = loop->next++;
         struct error err;
         loop->running++;
-        pthread_mutex_unlock(&loop->lock);
+        lock_release(&loop->lock);
         int rc = loop->task(loop->context, index, worker, &err);
-        pthread_mutex_lock(&loop->lock);
+        lock_take(&loop->lock);
         loop->running--;
         if (rc < 0 && index < loop->failed_index) {
             loop->failed_index = index;
@@ -125,9 +125,9 @@ static void work_locked(struct loop *loop)
 static void leave_locked(struct loop *loop)
 {
     bool last = --loop->holders == 0;
-    pthread_mutex_unlock(&loop->lock);
+    lock_release(&loop->lock);
     if (last) {
-        pthread_mutex_destroy(&loop->lock);
+        lock_destroy(&loop->lock);
         pthread_cond_destroy(&loop->quiet);
         free(loop);
     }
@@ -136,7 +136,7 @@ static void leave_locked(struct loop *loop)
 static void help(void *argument)
 {
     struct loop *loop = argument;
-    pthread_mutex_lock(&loop->lock);
+    lock_take(&loop->lock);
     work_locked(loop);
     leave_locked(loop);
 }
@@ -151,14 +151,14 @@ int parallel_for(size_t count, size_t width, parallel_task *task, void *context,
     }
     struct loop *loop = xmalloc(sizeof *loop);
     *loop = (struct loop){.task = task, .context = context, .count = count, .holders = 1, .failed_index = SIZE_MAX};
-    pthread_mutex_init(&loop->lock, NULL);
+    lock_init(&loop->lock, LOCK_LOOP);
     pthread_cond_init(&loop->quiet, NULL);
-    pthread_mutex_lock(&loop->lock);
+    lock_take(&loop->lock);
     while (loop->holders < min_u64(count, width) && threads_submit(help, loop) == 0)
         loop->holders++;
     work_locked(loop);
     while (loop->running)
-        pthread_cond_wait(&loop->quiet, &loop->lock);
+        lock_wait(&loop->lock, &loop->quiet);
     int rc = loop->failed_index == SIZE_MAX ? 0 : -1;
     if (rc < 0)
         *err = loop->err;

@@ -44,7 +44,7 @@ static int load_pieces(void *context, struct tensor *tensor, struct error *err)
 {
     struct catalog *catalog = context;
     struct stored_tensor *stored = (struct stored_tensor *)tensor;
-    pthread_mutex_lock(&catalog->lock);
+    lock_take(&catalog->lock);
     bool sound = read_pieces(catalog, stored);
     if (!sound && catalog->place.index && !text_is(catalog->db.path, ":memory:")) { /* it has rotted: do without it */
         struct database fresh;
@@ -57,7 +57,7 @@ static int load_pieces(void *context, struct tensor *tensor, struct error *err)
         }
         database_close(&fresh);
     }
-    pthread_mutex_unlock(&catalog->lock);
+    lock_release(&catalog->lock);
     return sound ? 0
                  : fail(err, EIO, "%s: the index is corrupt and the checkpoint has changed; open it again",
                         catalog->path);
@@ -243,7 +243,7 @@ struct catalog *catalog_open(struct location *location, const char *state, const
     place_find(&catalog->place, state, catalog->path, options);
     problems_init(&catalog->problems);
     fileset_init(&catalog->files, catalog->location.root);
-    pthread_mutex_init(&catalog->lock, NULL);
+    lock_init(&catalog->lock, LOCK_INDEX);
 
     int rc = open_or_build(catalog, err);
     if (rc == INDEX_UNWRITABLE) {
@@ -279,7 +279,7 @@ void catalog_free(struct catalog *catalog)
     fileset_free(&catalog->files);
     place_free(&catalog->place);
     location_free(&catalog->location);
-    pthread_mutex_destroy(&catalog->lock);
+    lock_destroy(&catalog->lock);
     arena_free(&catalog->arena);
     free(catalog->path);
     free(catalog);
@@ -303,7 +303,7 @@ static int64_t digest_checksum(int64_t stored_id, const char *digest)
 bool catalog_get_digest(struct catalog *catalog, int64_t stored_id, char digest[DIGEST_SIZE])
 {
     struct error ignored;
-    pthread_mutex_lock(&catalog->lock);
+    lock_take(&catalog->lock);
     sqlite3_stmt *rows =
         database_query(&catalog->db, "SELECT xxh128, checksum FROM digests WHERE id = ?", "i", stored_id);
     const char *text = database_next(&catalog->db, rows) ? column_text(rows, 0) : NULL;
@@ -312,18 +312,18 @@ bool catalog_get_digest(struct catalog *catalog, int64_t stored_id, char digest[
         snprintf(digest, DIGEST_SIZE, "%s", text);
     sqlite3_reset(rows);
     database_check(&catalog->db, &ignored);
-    pthread_mutex_unlock(&catalog->lock);
+    lock_release(&catalog->lock);
     return found;
 }
 
 void catalog_put_digest(struct catalog *catalog, int64_t stored_id, const char *digest)
 {
     struct error ignored; /* a read-only index just does not remember */
-    pthread_mutex_lock(&catalog->lock);
+    lock_take(&catalog->lock);
     database_run(&catalog->db, "INSERT OR REPLACE INTO digests VALUES(?,?,?)", "isi", stored_id, digest,
                  digest_checksum(stored_id, digest));
     database_check(&catalog->db, &ignored);
-    pthread_mutex_unlock(&catalog->lock);
+    lock_release(&catalog->lock);
 }
 
 void catalog_vital_files(const struct catalog *catalog, strings *names)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/database.h"
+#include "base/lock.h"
 #include "catalog/place.h"
 #include "format/format.h"
 #include "tensor/digest.h"
@@ -23,7 +24,7 @@ struct catalog {
     int64_t saved_ns; /* the newest file's time */
 
     const struct naming_options *options;
-    pthread_mutex_t lock; /* the database, and the arena once the catalog is open */
+    struct lock lock; /* the database, and the arena once the catalog is open */
     struct database db;
     uint64_t seal;
     VEC(struct stored_tensor *) tensors;

@@ -1,6 +1,7 @@
 /* Shared by the commands. */
 #pragma once
 
+#include "base/lock.h"
 #include "fuse/mount.h"
 
 enum { EXIT_FOUND = 1, EXIT_TROUBLE = 2 };
@@ -89,7 +90,7 @@ struct meter {
     struct progress progress;
     const char *label;
     pthread_t thread;
-    pthread_mutex_t lock;
+    struct lock lock;
     pthread_cond_t stop;
     bool shown, stopping;
 };

@@ -74,16 +74,15 @@ static void *show(void *argument)
     struct meter *meter = argument;
     int64_t started = monotonic_ns();
     bool drawn = false;
-    pthread_mutex_lock(&meter->lock);
+    lock_take(&meter->lock);
     while (!meter->stopping) {
         int64_t then = wall_clock_ns() + (drawn ? EVERY_MS : FIRST_MS) * 1000000LL;
-        if (pthread_cond_timedwait(&meter->stop, &meter->lock,
-                                   &(struct timespec){then / 1000000000, then % 1000000000}) == ETIMEDOUT) {
+        if (!lock_wait_until(&meter->lock, &meter->stop, then)) {
             draw(meter, (double)(monotonic_ns() - started) / 1e9);
             drawn = true;
         }
     }
-    pthread_mutex_unlock(&meter->lock);
+    lock_release(&meter->lock);
     if (drawn)
         fputs("\r\033[K", stderr);
     return NULL;
@@ -91,7 +90,7 @@ static void *show(void *argument)
 
 void meter_start(struct meter *meter, const char *label)
 {
-    *meter = (struct meter){.label = label, .lock = PTHREAD_MUTEX_INITIALIZER, .stop = PTHREAD_COND_INITIALIZER};
+    *meter = (struct meter){.label = label, .lock = LOCK_INITIALIZER(LOCK_METER), .stop = PTHREAD_COND_INITIALIZER};
     meter->shown = isatty(STDERR_FILENO) && pthread_create(&meter->thread, NULL, show, meter) == 0;
 }
 
@@ -99,9 +98,9 @@ void meter_stop(struct meter *meter)
 {
     if (!meter->shown)
         return;
-    pthread_mutex_lock(&meter->lock);
+    lock_take(&meter->lock);
     meter->stopping = true;
     pthread_cond_signal(&meter->stop);
-    pthread_mutex_unlock(&meter->lock);
+    lock_release(&meter->lock);
     pthread_join(meter->thread, NULL);
 }

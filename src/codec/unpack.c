@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -12,6 +11,7 @@
 #include "base/checked.h"
 #include "base/disk.h"
 #include "base/limits.h"
+#include "base/lock.h"
 #include "base/map.h"
 
 enum { BLOCK_BYTES = 128 << 10, PAGE_BYTES = 4096, MOST_ENTRIES = 16384 };
@@ -25,13 +25,13 @@ struct unpacked {
 };
 
 static struct {
-    pthread_mutex_t lock;     /* the table and the list */
-    pthread_mutex_t appender; /* the end of the file: a zstd frame does not say how long it will be */
+    struct lock lock;     /* the table and the list */
+    struct lock appender; /* the end of the file: a zstd frame does not say how long it will be */
     struct map by_key;
     struct unpacked *newest, *oldest;
     int fd;
     uint64_t end, held, most;
-} spill = {.lock = PTHREAD_MUTEX_INITIALIZER, .appender = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
+} spill = {.lock = LOCK_INITIALIZER(LOCK_UNPACK_CACHE), .appender = LOCK_INITIALIZER(LOCK_UNPACK_APPEND), .fd = -1};
 
 struct decoder {
     z_stream deflate;
@@ -118,7 +118,7 @@ static void hold(struct unpacked *entry)
 
 static void insert(struct unpacked *fresh)
 {
-    pthread_mutex_lock(&spill.lock);
+    lock_take(&spill.lock);
     hold(fresh);
     map_put(&spill.by_key, fresh->key, fresh);
     spill.held += fresh->window.length;
@@ -135,7 +135,7 @@ static void insert(struct unpacked *fresh)
         free(entry->file.path);
         free(entry);
     }
-    pthread_mutex_unlock(&spill.lock);
+    lock_release(&spill.lock);
 }
 
 static struct unpacked *append(const struct packed *packed, const char key[96], struct error *err)
@@ -169,13 +169,13 @@ static struct unpacked *append(const struct packed *packed, const char key[96], 
 
 static struct unpacked *find(const char *key)
 {
-    pthread_mutex_lock(&spill.lock);
+    lock_take(&spill.lock);
     struct unpacked *entry = map_get(&spill.by_key, key);
     if (entry) {
         detach(entry);
         hold(entry);
     }
-    pthread_mutex_unlock(&spill.lock);
+    lock_release(&spill.lock);
     return entry;
 }
 
@@ -192,11 +192,11 @@ int unpack_acquire(const struct packed *packed, struct window *plain, struct err
              window->length, packed->packing);
     struct unpacked *entry = find(key);
     if (!entry) {
-        pthread_mutex_lock(&spill.appender);
+        lock_take(&spill.appender);
         entry = find(key);
         if (!entry)
             entry = append(packed, key, err);
-        pthread_mutex_unlock(&spill.appender);
+        lock_release(&spill.appender);
     }
     if (entry)
         *plain = entry->window;
@@ -207,7 +207,7 @@ void unpack_release(struct window plain)
 {
     if (!plain.file || !plain.file->unpacked)
         return;
-    pthread_mutex_lock(&spill.lock);
+    lock_take(&spill.lock);
     ((struct unpacked *)plain.file)->holders--;
-    pthread_mutex_unlock(&spill.lock);
+    lock_release(&spill.lock);
 }

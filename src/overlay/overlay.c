@@ -169,7 +169,7 @@ struct overlay *overlay_open(struct catalog *catalog, const struct overlay_optio
         overlay->db_path = xformat("%s/overlay.sqlite", catalog->place.overlay);
         overlay->data_folder = xformat("%s/data", catalog->place.overlay);
     }
-    pthread_mutex_init(&overlay->lock, NULL);
+    lock_init(&overlay->lock, LOCK_OVERLAY);
     if (refresh(overlay, err) == 0)
         return overlay;
     overlay_free(overlay);
@@ -182,7 +182,7 @@ void overlay_free(struct overlay *overlay)
         return;
     snapshot_drop(overlay->current);
     database_close(&overlay->db);
-    pthread_mutex_destroy(&overlay->lock);
+    lock_destroy(&overlay->lock);
     vec_free(&overlay->dropped);
     free(overlay->db_path);
     free(overlay->data_folder);
@@ -210,11 +210,11 @@ int overlay_discard(const struct place *place, struct error *err)
 struct snapshot *overlay_snapshot(struct overlay *overlay)
 {
     struct error err;
-    pthread_mutex_lock(&overlay->lock);
+    lock_take(&overlay->lock);
     if (refresh(overlay, &err) < 0)
         problems_add(&overlay->catalog->problems, PROBLEM_NOTE, "%s", err.text);
     struct snapshot *snapshot = snapshot_hold(overlay->current);
-    pthread_mutex_unlock(&overlay->lock);
+    lock_release(&overlay->lock);
     return snapshot;
 }
 
@@ -316,7 +316,7 @@ static int begin_locked(struct overlay *overlay, int64_t *now, struct error *err
 
 int overlay_begin(struct overlay *overlay, int64_t *now, struct error *err)
 {
-    pthread_mutex_lock(&overlay->lock);
+    lock_take(&overlay->lock);
     return begin_locked(overlay, now, err) < 0 ? overlay_end(overlay, -1, err) : 0;
 }
 
@@ -344,6 +344,6 @@ int overlay_end(struct overlay *overlay, int rc, struct error *err)
         free((char *)*name);
     }
     overlay->dropped.count = 0;
-    pthread_mutex_unlock(&overlay->lock);
+    lock_release(&overlay->lock);
     return rc;
 }

@@ -3,6 +3,7 @@
  * All of this is safe from any thread. */
 #pragma once
 
+#include "base/lock.h"
 #include "overlay/snapshot.h"
 
 /* Every later build must open every earlier version. */
@@ -20,7 +21,7 @@ struct overlay {
     char *db_path, *data_folder; /* NULL if it is ignored, or there is no home */
     _Atomic int64_t changed_ns;  /* of the current snapshot */
 
-    pthread_mutex_t lock;
+    struct lock lock;
     struct database db;
     ino_t inode;
     int64_t data_version;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "base/lock.h"
 #include "tensor/layout.h"
 
 void tensor_init(struct tensor *tensor, enum dtype dtype, const struct shape *shape)
@@ -58,16 +59,16 @@ struct source source_of_constant(const void *value, enum dtype dtype)
 
 int tensor_pieces(struct tensor *tensor, struct error *err)
 {
-    static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+    static struct lock loading = LOCK_INITIALIZER(LOCK_PIECES);
     if (tensor->layout)
         return 0;
     int rc = 0;
-    pthread_mutex_lock(&loading);
+    lock_take(&loading);
     if (!tensor->layout && tensor->load)
         rc = tensor->load(tensor->load_context, tensor, err);
     if (!tensor->layout && rc == 0)
         tensor->layout = layout_build(tensor);
-    pthread_mutex_unlock(&loading);
+    lock_release(&loading);
     return rc;
 }
 

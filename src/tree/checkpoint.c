@@ -17,7 +17,7 @@ struct checkpoint *checkpoint_open(struct location *location, const struct setti
     }
     struct checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
     *checkpoint = (struct checkpoint){1, ++serial, settings, catalog, overlay};
-    pthread_mutex_init(&checkpoint->lock, NULL);
+    lock_init(&checkpoint->lock, LOCK_CHECKPOINT);
     return checkpoint;
 }
 
@@ -37,7 +37,7 @@ void checkpoint_drop(struct checkpoint *checkpoint)
     vec_free(&checkpoint->scenes);
     overlay_free(checkpoint->overlay);
     catalog_free(checkpoint->catalog);
-    pthread_mutex_destroy(&checkpoint->lock);
+    lock_destroy(&checkpoint->lock);
     free(checkpoint);
 }
 
@@ -58,10 +58,10 @@ void checkpoint_close(struct checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    pthread_mutex_lock(&checkpoint->lock);
+    lock_take(&checkpoint->lock);
     checkpoint->closed = true;
     forget_scenes(checkpoint);
-    pthread_mutex_unlock(&checkpoint->lock);
+    lock_release(&checkpoint->lock);
     checkpoint_drop(checkpoint);
 }
 
@@ -69,7 +69,7 @@ static struct scene *find_scene(struct checkpoint *checkpoint, const struct snap
                                 int64_t rank)
 {
     struct scene *found = NULL;
-    pthread_mutex_lock(&checkpoint->lock);
+    lock_take(&checkpoint->lock);
     for (size_t i = checkpoint->scenes.count; !found && i-- > 0;) {
         const struct scene *scene = checkpoint->scenes.at[i];
         if (scene->moment == snapshot && scene->rank == rank && text_is(scene->name, name)) {
@@ -77,13 +77,13 @@ static struct scene *find_scene(struct checkpoint *checkpoint, const struct snap
             vec_push(&checkpoint->scenes, found);
         }
     }
-    pthread_mutex_unlock(&checkpoint->lock);
+    lock_release(&checkpoint->lock);
     return found;
 }
 
 static struct scene *keep_scene(struct checkpoint *checkpoint, struct scene *scene)
 {
-    pthread_mutex_lock(&checkpoint->lock);
+    lock_take(&checkpoint->lock);
     if (checkpoint->scenes.count && checkpoint->scenes.at[0]->moment != scene->moment && !*scene->name)
         forget_scenes(checkpoint);
     if (!checkpoint->closed && (!checkpoint->scenes.count || checkpoint->scenes.at[0]->moment == scene->moment))
@@ -96,7 +96,7 @@ static struct scene *keep_scene(struct checkpoint *checkpoint, struct scene *sce
         slots -= oldest->rows.count;
         scene_drop(oldest);
     }
-    pthread_mutex_unlock(&checkpoint->lock);
+    lock_release(&checkpoint->lock);
     return scene;
 }
 
@@ -162,16 +162,16 @@ static const char **find_listed(struct checkpoint *checkpoint, const char *name)
 
 bool checkpoint_lists_view(struct checkpoint *checkpoint, const char *name)
 {
-    pthread_mutex_lock(&checkpoint->lock);
+    lock_take(&checkpoint->lock);
     bool listed = is_always_listed(name) || find_listed(checkpoint, name);
-    pthread_mutex_unlock(&checkpoint->lock);
+    lock_release(&checkpoint->lock);
     return listed;
 }
 
 void checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool listed)
 {
     strings *names = &checkpoint->listed_views;
-    pthread_mutex_lock(&checkpoint->lock);
+    lock_take(&checkpoint->lock);
     const char **known = find_listed(checkpoint, name);
     if (listed && !known && !is_always_listed(name))
         vec_push(names, xstrdup(name));
@@ -179,7 +179,7 @@ void checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool 
         free((char *)*known);
         *known = names->at[--names->count];
     }
-    pthread_mutex_unlock(&checkpoint->lock);
+    lock_release(&checkpoint->lock);
 }
 
 void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena, strings *names)
@@ -187,11 +187,11 @@ void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena,
     vec_push(names, "saved");
     vec_each (view, &checkpoint->settings->views)
         vec_push(names, arena_format(arena, "@%s", view->name));
-    pthread_mutex_lock(&checkpoint->lock);
+    lock_take(&checkpoint->lock);
     vec_each (name, &checkpoint->listed_views)
 
         vec_push(names, arena_strdup(arena, *name));
-    pthread_mutex_unlock(&checkpoint->lock);
+    lock_release(&checkpoint->lock);
 }
 
 void checkpoint_note(struct checkpoint *checkpoint, const char *path, const char *text)

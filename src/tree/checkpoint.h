@@ -2,6 +2,7 @@
  * Safe from any thread. */
 #pragma once
 
+#include "base/lock.h"
 #include "tree/settings.h"
 
 struct checkpoint {
@@ -11,7 +12,7 @@ struct checkpoint {
     struct catalog *catalog;
     struct overlay *overlay;
 
-    pthread_mutex_t lock;
+    struct lock lock;
     VEC(struct scene *) scenes; /* of one snapshot; the last was used last */
     strings listed_views;       /* by mkdir */
     bool closed;

@@ -10,6 +10,7 @@
 
 #include "base/checked.h"
 #include "base/disk.h"
+#include "base/lock.h"
 
 #define HIDDEN_NAME ".%.200s.tmp.ckptfs"
 
@@ -37,7 +38,7 @@ struct copier {
     strings folders;
     struct arena arena;
 
-    pthread_mutex_t lock;
+    struct lock lock;
     pthread_cond_t opened;
     size_t started, end;
     VEC(struct job *) active;
@@ -129,11 +130,11 @@ static struct job *next_job(struct copier *copier, struct error *err, int *rc)
         if (!job->mine)
             continue;
         vec_push(&copier->active, job);
-        pthread_mutex_unlock(&copier->lock);
+        lock_release(&copier->lock);
         *rc = start_job(copier, job, err);
         if (*rc == 0 && job->size == 0)
             *rc = finish_job(copier, job, true, err);
-        pthread_mutex_lock(&copier->lock);
+        lock_take(&copier->lock);
         job->ready = true;
         copier->failed |= *rc < 0;
         pthread_cond_broadcast(&copier->opened);
@@ -143,7 +144,7 @@ static struct job *next_job(struct copier *copier, struct error *err, int *rc)
     for (size_t i = 0; !copier->failed && i < copier->active.count;) {
         struct job *job = copier->active.at[i];
         if (!job->ready)
-            pthread_cond_wait(&copier->opened, &copier->lock);
+            lock_wait(&copier->lock, &copier->opened);
         else if (job->next < job->size)
             return job;
         else
@@ -184,7 +185,7 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
     char *chunk = xmalloc(CHUNK_BYTES), *name = NULL;
     struct job *job = NULL;
     int rc = 0;
-    pthread_mutex_lock(&copier->lock);
+    lock_take(&copier->lock);
     while (!copier->failed && storage_width() <= width) {
         if (!job || job->next == job->size) {
             job = next_job(copier, err, &rc);
@@ -198,19 +199,19 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
         job->next += length;
         job->has_writer = true;
         copier->mappings += maps;
-        pthread_mutex_unlock(&copier->lock);
+        lock_release(&copier->lock);
         rc = progress->cancelled ? fail(err, EINTR, "interrupted")
                                  : (maps ? map_range : write_range)(job, offset, length, chunk, name, err);
         progress->done += length;
         if (rc == 0 && atomic_fetch_sub(&job->left, length) == length)
             rc = finish_job(copier, job, true, err);
-        pthread_mutex_lock(&copier->lock);
+        lock_take(&copier->lock);
         job->has_writer &= !leads;
         copier->mappings -= maps;
         copier->failed |= rc < 0;
     }
     pthread_cond_broadcast(&copier->opened);
-    pthread_mutex_unlock(&copier->lock);
+    lock_release(&copier->lock);
     free(chunk);
     free(name);
     return rc;
@@ -370,7 +371,7 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
     struct stat status;
     bool is_link = lstat(destination, &status) == 0 && S_ISLNK(status.st_mode);
     copier.destination = whole;
-    pthread_mutex_init(&copier.lock, NULL);
+    lock_init(&copier.lock, LOCK_COPY);
     pthread_cond_init(&copier.opened, NULL);
     int rc = is_link ? already_there(destination, err)
              : node_enter(node, err) < 0 || check_destination(node, path, whole, options, err) < 0
@@ -398,7 +399,7 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
     vec_free(&copier.folders);
     vec_free(&copier.active);
     arena_free(&copier.arena);
-    pthread_mutex_destroy(&copier.lock);
+    lock_destroy(&copier.lock);
     pthread_cond_destroy(&copier.opened);
     free(parent);
     free(whole);

@@ -15,7 +15,7 @@ struct reader *reader_open(struct node *node, const char *path, bool caller_read
     reader->node = *node;
     reader->file = node_open(node, path);
     *node = (struct node){0};
-    pthread_mutex_init(&reader->lock, NULL);
+    lock_init(&reader->lock, LOCK_READ_AHEAD);
     pthread_cond_init(&reader->arrived, NULL);
     return reader;
 }
@@ -38,16 +38,16 @@ void reader_drop(struct reader *reader)
 {
     if (!reader || --reader->references > 0)
         return;
-    pthread_mutex_lock(&reader->lock);
+    lock_take(&reader->lock);
     for (struct ahead_block *block = reader->blocks; block < reader->blocks + AHEAD_BLOCKS; block++) {
         while (block->state == BLOCK_LOADING)
-            pthread_cond_wait(&reader->arrived, &reader->lock);
+            lock_wait(&reader->lock, &reader->arrived);
         free_block(block);
     }
-    pthread_mutex_unlock(&reader->lock);
+    lock_release(&reader->lock);
     vfile_free(reader->file);
     node_release(&reader->node);
-    pthread_mutex_destroy(&reader->lock);
+    lock_destroy(&reader->lock);
     pthread_cond_destroy(&reader->arrived);
     free(reader);
 }
@@ -59,10 +59,10 @@ static void load_block(void *argument)
     struct error ignored; /* whoever needs those bytes reads them again, and gets just the error that concerns them */
     int rc = vfile_read(reader->file, block->number * BLOCK_BYTES + block->first, block->unread,
                         block->bytes + block->first, &ignored);
-    pthread_mutex_lock(&reader->lock);
+    lock_take(&reader->lock);
     block->state = rc < 0 ? BLOCK_FAILED : BLOCK_READY;
     pthread_cond_broadcast(&reader->arrived);
-    pthread_mutex_unlock(&reader->lock);
+    lock_release(&reader->lock);
 }
 
 /* Loaders look at the end of an item before its start, so a block that has not been read stays until it is far behind,
@@ -104,7 +104,7 @@ static struct ahead_block *borrow(struct reader *reader, uint64_t offset)
     uint64_t number = offset / BLOCK_BYTES;
     struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
     while (block->number == number && block->state == BLOCK_LOADING && offset % BLOCK_BYTES >= block->first)
-        pthread_cond_wait(&reader->arrived, &reader->lock);
+        lock_wait(&reader->lock, &reader->arrived);
     if (block->number == number && block->state == BLOCK_FAILED)
         free_block(block);
     if (block->number != number || block->state != BLOCK_READY || offset % BLOCK_BYTES < block->first)
@@ -147,16 +147,16 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
     struct iovec parts[2] = {{NULL, head}, {NULL, length - head}};
     struct share shares[2] = {{offset}, {offset + head}};
     int count = length > head ? 2 : 1, rc = 0;
-    pthread_mutex_lock(&reader->lock);
+    lock_take(&reader->lock);
     look_ahead(reader, offset, length);
     for (int i = 0; i < count; i++)
         shares[i].block = parts[i].iov_len && parts[i].iov_len <= BLOCK_BYTES ? borrow(reader, shares[i].start) : NULL;
-    pthread_mutex_unlock(&reader->lock);
+    lock_release(&reader->lock);
 
     for (int i = 0; rc == 0 && length && i < count; i++)
         rc = fetch(reader, &shares[i], &parts[i], err);
     rc = rc < 0 ? rc : deliver(context, parts, count, err);
-    pthread_mutex_lock(&reader->lock);
+    lock_take(&reader->lock);
     for (int i = 0; i < count; i++) {
         if (shares[i].block)
             give_back(shares[i].block, parts[i].iov_len);
@@ -165,6 +165,6 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
         else
             free(parts[i].iov_base);
     }
-    pthread_mutex_unlock(&reader->lock);
+    lock_release(&reader->lock);
     return rc;
 }

@@ -2,6 +2,7 @@
  * that gathering overlaps delivery, or many where storage is slow to answer. Safe from any thread. */
 #pragma once
 
+#include "base/lock.h"
 #include "tree/tree.h"
 
 enum { AHEAD_BLOCKS = 32 };
@@ -12,7 +13,7 @@ struct reader {
     struct vfile *file;
     size_t near_blocks;
 
-    pthread_mutex_t lock;
+    struct lock lock;
     pthread_cond_t arrived;
     uint64_t expected, streak; /* where a reader in order would go on, and how far it has come so */
     struct ahead_block {

@@ -60,7 +60,7 @@ static struct scene *new_scene(struct checkpoint *checkpoint, struct snapshot *m
 {
     struct scene *scene = xmalloc(sizeof *scene);
     *scene = (struct scene){1, checkpoint_hold(checkpoint), snapshot_hold(moment), .rank = rank, .view = view};
-    pthread_mutex_init(&scene->lock, NULL);
+    lock_init(&scene->lock, LOCK_VIEW);
     scene->name = arena_strdup(&scene->arena, name);
     scene->root = arena_new(&scene->arena, struct slot);
     add_slot(scene, scene->root, SLOT_INDEX, "index.tsv");
@@ -161,7 +161,7 @@ void scene_drop(struct scene *scene)
     scene_drop(scene->whole);
     snapshot_drop(scene->moment);
     checkpoint_drop(scene->checkpoint);
-    pthread_mutex_destroy(&scene->lock);
+    lock_destroy(&scene->lock);
     free(scene);
 }
 
@@ -176,13 +176,13 @@ int64_t scene_ranks(const struct scene *scene)
 /* Planning can take seconds, so it is done outside the lock, and the loser of a race throws its plan away. */
 void scene_plan(struct scene *scene, struct slot *slot)
 {
-    pthread_mutex_lock(&scene->lock);
+    lock_take(&scene->lock);
     bool needed = slot->kind == SLOT_EXPORT && !slot->export;
-    pthread_mutex_unlock(&scene->lock);
+    lock_release(&scene->lock);
     if (!needed)
         return;
     struct export *export = export_make(slot->export_kind, scene->view, &scene->checkpoint->settings->exports);
-    pthread_mutex_lock(&scene->lock);
+    lock_take(&scene->lock);
     if (!slot->export) {
         vec_each (file, &export->files) {
             struct slot *target = slot->export_kind->is_folder
@@ -195,7 +195,7 @@ void scene_plan(struct scene *scene, struct slot *slot)
         vec_push(&scene->exports, export);
         export = NULL;
     }
-    pthread_mutex_unlock(&scene->lock);
+    lock_release(&scene->lock);
     export_free(export);
 }
 
@@ -204,11 +204,11 @@ struct slot *scene_child(struct scene *scene, struct slot *folder, const char *n
     scene_plan(scene, folder);
     *form = form_of_name(name);
     char *stem = *form < FORM_COUNT ? xstrndup(name, strlen(name) - strlen(form_suffix(*form))) : NULL;
-    pthread_mutex_lock(&scene->lock);
+    lock_take(&scene->lock);
     struct slot *slot = stem ? map_get_in(&scene->slots, scope_of(folder, true), stem) : NULL;
     if (!slot || !form_holds(*form, &slot->region))
         slot = map_get_in(&scene->slots, folder, name);
-    pthread_mutex_unlock(&scene->lock);
+    lock_release(&scene->lock);
     free(stem);
     return slot;
 }

@@ -2,6 +2,7 @@
  * folders. Only exports are added after it is made, when they are first looked into. Safe from any thread. */
 #pragma once
 
+#include "base/lock.h"
 #include "base/table.h"
 #include "tree/checkpoint.h"
 
@@ -46,7 +47,7 @@ struct scene {
 
     struct slot *root;
     VEC(struct slot *) rows; /* the tensors */
-    pthread_mutex_t lock;
+    struct lock lock;
     struct map slots;
     VEC(struct export *) exports;
     VEC(struct tensor *) tensors;

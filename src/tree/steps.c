@@ -1,5 +1,6 @@
 #include "tree/steps.h"
 
+#include "base/lock.h"
 #include "base/threads.h"
 
 /* Within this long of a full look at a step, only a change to its own folder is noticed. */
@@ -8,16 +9,16 @@ enum { MOST_OPEN = 32 };
 
 static struct step *step_at(struct tree *tree, const char *path)
 {
-    pthread_mutex_lock(&tree->lock);
+    lock_take(&tree->lock);
     struct step *step = map_get(&tree->by_path, path);
     if (!step) {
         step = xcalloc(1, sizeof *step);
         step->path = xstrdup(path);
-        pthread_mutex_init(&step->lock, NULL);
+        lock_init(&step->lock, LOCK_STEP);
         map_put(&tree->by_path, step->path, step);
         vec_push(&tree->steps, step);
     }
-    pthread_mutex_unlock(&tree->lock);
+    lock_release(&tree->lock);
     return step;
 }
 
@@ -26,7 +27,7 @@ struct tree *tree_open(const char *path, const struct settings *settings, struct
     struct location location;
     struct tree *tree = xcalloc(1, sizeof *tree);
     tree->settings = settings;
-    pthread_mutex_init(&tree->lock, NULL);
+    lock_init(&tree->lock, LOCK_STEPS);
     int rc = location_find(&location, path, err);
     char *resolved = location_path(&location);
     tree->top = step_at(tree, resolved);
@@ -46,13 +47,13 @@ void tree_free(struct tree *tree)
         return;
     vec_each (step, &tree->steps) {
         checkpoint_close((*step)->checkpoint);
-        pthread_mutex_destroy(&(*step)->lock);
+        lock_destroy(&(*step)->lock);
         free((*step)->path);
         free(*step);
     }
     vec_free(&tree->steps);
     map_free(&tree->by_path);
-    pthread_mutex_destroy(&tree->lock);
+    lock_destroy(&tree->lock);
     free(tree);
 }
 
@@ -79,29 +80,29 @@ struct step *step_child(struct tree *tree, struct step *run, const char *name)
 {
     struct stat status;
     char *path = xformat("%s/%s", text_is(run->path, "/") ? "" : run->path, name);
-    pthread_mutex_lock(&tree->lock);
+    lock_take(&tree->lock);
     struct step *step = map_get(&tree->by_path, path);
-    pthread_mutex_unlock(&tree->lock);
+    lock_release(&tree->lock);
     if (!step && run_has(run->path, name))
         step = step_at(tree, path);
     free(path);
     if (!step)
         return NULL;
-    pthread_mutex_lock(&step->lock);
+    lock_take(&step->lock);
     bool trusted = step->checked_ns && monotonic_ns() - step->checked_ns < TRUSTED_NS &&
                    stat(step->path, &status) == 0 && timespec_ns(status.st_ctim) == step->folder_ns;
     if (!trusted && stat(step->path, &status) == 0)
         step->folder_ns = timespec_ns(status.st_ctim);
     bool present = trusted || look_again(step, run->path, name);
-    pthread_mutex_unlock(&step->lock);
+    lock_release(&step->lock);
     return present ? step : NULL;
 }
 
 bool step_is_run(struct step *step)
 {
-    pthread_mutex_lock(&step->lock);
+    lock_take(&step->lock);
     bool is_run = step->is_run;
-    pthread_mutex_unlock(&step->lock);
+    lock_release(&step->lock);
     return is_run;
 }
 
@@ -111,28 +112,28 @@ static void close_least_used(struct tree *tree)
     struct step *oldest = NULL;
     int64_t oldest_ns = INT64_MAX;
     size_t open = 0;
-    pthread_mutex_lock(&tree->lock);
+    lock_take(&tree->lock);
     vec_each (each, &tree->steps) {
-        if (pthread_mutex_trylock(&(*each)->lock) != 0)
+        if (!lock_try(&(*each)->lock))
             continue;
         open += (*each)->checkpoint != NULL;
         if ((*each)->checkpoint && (*each)->used_ns < oldest_ns) {
             oldest = *each;
             oldest_ns = oldest->used_ns;
         }
-        pthread_mutex_unlock(&(*each)->lock);
+        lock_release(&(*each)->lock);
     }
-    pthread_mutex_unlock(&tree->lock);
+    lock_release(&tree->lock);
     if (open > MOST_OPEN && oldest) {
-        pthread_mutex_lock(&oldest->lock);
+        lock_take(&oldest->lock);
         close_step(oldest);
-        pthread_mutex_unlock(&oldest->lock);
+        lock_release(&oldest->lock);
     }
 }
 
 struct checkpoint *step_checkpoint(struct tree *tree, struct step *step, struct error *err)
 {
-    pthread_mutex_lock(&step->lock);
+    lock_take(&step->lock);
     bool opens = !step->checkpoint;
     if (opens) {
         struct location location;
@@ -142,7 +143,7 @@ struct checkpoint *step_checkpoint(struct tree *tree, struct step *step, struct 
     }
     step->used_ns = monotonic_ns();
     struct checkpoint *checkpoint = step->checkpoint ? checkpoint_hold(step->checkpoint) : NULL;
-    pthread_mutex_unlock(&step->lock);
+    lock_release(&step->lock);
     if (opens)
         close_least_used(tree);
     return checkpoint;

@@ -2,13 +2,14 @@
  * Safe from any thread. */
 #pragma once
 
+#include "base/lock.h"
 #include "tree/checkpoint.h"
 
 /* Lives as long as the tree. */
 struct step {
     char *path;
 
-    pthread_mutex_t lock;
+    struct lock lock;
     bool is_run;
     int64_t checked_ns, used_ns, folder_ns;
     struct checkpoint *checkpoint;
@@ -18,7 +19,7 @@ struct tree {
     const struct settings *settings;
     struct step *top;
 
-    pthread_mutex_t lock;
+    struct lock lock;
     struct map by_path;
     VEC(struct step *) steps;
 };
