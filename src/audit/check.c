@@ -304,25 +304,39 @@ static int compare_findings(const void *left, const void *right)
     return order ? order : text_compare_natural(a->text, b->text);
 }
 
-/* What indexing found starts with the name of a file or a tensor, where it is about one. */
+struct known_problems {
+    struct checker *checker;
+    struct map damaged_paths; /* The tensors for which the scan has reported damage. */
+};
+
+static void add_known_problem(void *context, const struct problem *problem)
+{
+    struct known_problems *known = context;
+    struct checker *checker = known->checker;
+    if (problem->kind == PROBLEM_UNREADABLE && map_get(&known->damaged_paths, problem->path))
+        return;
+    const struct file *file = problem->file ? map_get(&checker->catalog->files.files_by_name, problem->file) : NULL;
+    struct finding finding = {
+        .severity = problem->severity,
+        .path = arena_strdup(&checker->findings->arena, problem->path),
+        .file = file ? arena_strdup(&checker->findings->arena, problem->file) : NULL,
+        .rank = -1,
+    };
+    if (problem->file && !file) /* The file column names only files that the checkpoint uses. */
+        report(checker, finding, "%s: %s", problem->file, problem->text);
+    else
+        report(checker, finding, "%s", problem->text);
+}
+
+/* Adds what indexing found, unless the scan has said the same with more detail. */
 static void add_known_problems(struct checker *checker)
 {
-    struct catalog *catalog = checker->catalog;
-    struct map reported = {0};
+    struct known_problems known = {.checker = checker};
     vec_each (finding, &checker->findings->list)
         if (finding->path && finding->severity == PROBLEM_DAMAGE)
-            map_put(&reported, finding->path, checker);
-    vec_each (problem, &catalog->problems.list) {
-        const char *colon = strstr(problem->text, ": ");
-        const char *subject =
-            arena_strndup(&checker->findings->arena, problem->text, colon ? (size_t)(colon - problem->text) : 0);
-        bool is_file = map_get(&catalog->files.files_by_name, subject), is_path = catalog_find(catalog, subject);
-        if (!is_path || !map_get(&reported, subject) || strstr(problem->text, "overlaps"))
-            report(checker,
-                   (struct finding){problem->severity, is_path ? subject : NULL, NULL, is_file ? subject : NULL, -1},
-                   "%s", is_file || is_path ? colon + 2 : problem->text);
-    }
-    map_free(&reported);
+            map_put(&known.damaged_paths, finding->path, checker);
+    problems_each(&checker->catalog->problems, add_known_problem, &known);
+    map_free(&known.damaged_paths);
 }
 
 void check_catalog(struct catalog *catalog, struct findings *findings, struct progress *progress)

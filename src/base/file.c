@@ -195,7 +195,7 @@ void file_condemn(struct file *file, const char *format, ...)
 int file_check(const struct file *file, struct error *err)
 {
     const char *fault = file->fault;
-    return fault ? fail(err, EIO, "%s: %s", file->name, fault) : 0;
+    return fault ? fail_file(err, EIO, file->name, "%s", fault) : 0;
 }
 
 static size_t descriptor_budget(void)
@@ -233,9 +233,9 @@ int file_pin(struct file *file, struct error *err)
     if (fd < 0)
         file->faltered = true;
     if (fd < 0 && errno == ENOENT)
-        return fail(err, EIO, "%s: was deleted after the checkpoint was opened", file->name);
+        return fail_file(err, EIO, file->name, "was deleted after the checkpoint was opened");
     if (fd < 0)
-        return fail_errno(err, "%s: cannot be opened", file->name);
+        return fail_file(err, errno, file->name, "cannot be opened: %s", strerror(errno));
     lock_take(&cache.lock);
     if (!cache.most)
         cache.most = descriptor_budget();
@@ -277,7 +277,7 @@ int file_unpin(struct file *file, int rc, struct error *err)
     struct stat now;
     bool known = fstat(file->fd, &now) == 0;
     if (!known)
-        rc = fail_errno(err, "%s: cannot be examined", file->name);
+        rc = fail_file(err, errno, file->name, "cannot be examined: %s", strerror(errno));
     lock_take(&cache.lock);
     bool changed = known && !still_the_same(&file->seen, &now);
     if (changed && fstat(file->fd, &now) == 0) /* another thread may have accepted a newer state meanwhile */
@@ -304,11 +304,11 @@ int file_read_pinned(struct file *file, uint64_t offset, struct iovec *vectors, 
             continue;
         if (got < 0) {
             file->faltered = true;
-            return fail(err, EIO, "%s: cannot be read at byte %" PRIu64 ": %s", file->name, offset, strerror(errno));
+            return fail_file(err, EIO, file->name, "cannot be read at byte %" PRIu64 ": %s", offset, strerror(errno));
         }
         if (got == 0)
-            return fail(err, EIO, "%s: is cut short at %" PRId64 " bytes; restore it from a copy", file->name,
-                        file->stamp.size);
+            return fail_file(err, EIO, file->name, "is cut short at %" PRId64 " bytes; restore it from a copy",
+                             file->stamp.size);
         size_t left = (size_t)got;
         note_duration(started, left);
         offset += left;
@@ -380,7 +380,7 @@ int window_read(struct window window, uint64_t offset, void *bytes, size_t lengt
     if (file_check(file, err) < 0)
         return -1;
     if (!range_fits(offset, length, window.length))
-        return fail(err, EIO, "%s: is cut short or damaged: a record runs past its end", file->name);
+        return fail_file(err, EIO, file->name, "is cut short or damaged: a record runs past its end");
     if (length && length <= GLANCE_BYTES && !file->adopted &&
         range_fits(window.offset, window.length, (uint64_t)file->stamp.size))
         return read_small(window, window.offset + offset, bytes, length, err);
@@ -395,8 +395,8 @@ int window_read_afresh(struct window window, uint64_t offset, void *bytes, size_
 int window_read_text(struct window window, struct buffer *text, struct error *err)
 {
     if (window.length > MAX_TEXT_BYTES)
-        return fail(err, EFBIG, "%s: is larger than the limit of %" PRIu64 " MiB for a text file", window.file->name,
-                    MAX_TEXT_BYTES / MiB);
+        return fail_file(err, EFBIG, window.file->name, "is larger than the limit of %" PRIu64 " MiB for a text file",
+                         MAX_TEXT_BYTES / MiB);
     if (window_read(window, 0, buffer_extend(text, window.length), window.length, err) < 0)
         return -1;
     text_decode(text);

@@ -41,8 +41,8 @@ json_t *json_parse(const char *text, size_t length, const char *name, struct err
         buffer_free(&quoted);
     }
     if (!value)
-        error_set(err, EINVAL, "%s: not valid JSON at line %d, column %d: %s", name, fault.line, fault.column,
-                  fault.text);
+        error_set_file(err, EINVAL, name, "not valid JSON at line %d, column %d: %s", fault.line, fault.column,
+                       fault.text);
     return value;
 }
 

@@ -163,7 +163,12 @@ static void load_entries(struct catalog *catalog)
                                                       {window, (enum packing)column_int(rows, 7), MAX_UNPACKED_OTHER}});
     }
     for (sqlite3_stmt *rows = database_query(db, "SELECT * FROM problems", ""); database_next(db, rows);)
-        problems_add(&catalog->problems, (enum severity)column_int(rows, 0), "%s", column_text(rows, 1));
+        problems_add_about(&catalog->problems,
+                           (struct problem){.severity = (enum severity)column_int(rows, 0),
+                                            .kind = (enum problem_kind)column_int(rows, 1),
+                                            .path = column_text(rows, 2),
+                                            .file = column_text(rows, 3)},
+                           "%s", column_text(rows, 4));
     for (sqlite3_stmt *rows = database_query(db, "SELECT json FROM facts", ""); database_next(db, rows);)
         catalog->facts = json_from_text(column_text(rows, 0));
 }

@@ -20,7 +20,7 @@ static const char SCHEMA[] =
     "  tied_to TEXT, is_master INT, is_number INT);"
     "CREATE TABLE dcp_keys(folder TEXT, key TEXT, steps TEXT, path TEXT, file INT, offset INT, length INT, packing "
     "INT);"
-    "CREATE TABLE problems(severity INT, text TEXT);"
+    "CREATE TABLE problems(severity INT, kind INT, path TEXT, file TEXT, text TEXT);"
     "CREATE TABLE seal(checksum INT);"
     "CREATE TABLE digests(id INTEGER PRIMARY KEY, xxh128 TEXT, checksum INT);"
     "CREATE VIEW tensors AS SELECT path, dtype, shape, bytes, shards,"
@@ -105,6 +105,12 @@ static int64_t write_tensor(struct database *db, struct saved *saved, const stru
     return id;
 }
 
+static void write_problem(void *db, const struct problem *problem)
+{
+    database_run(db, "INSERT INTO problems VALUES(?,?,?,?,?)", "iisss", (int64_t)problem->severity,
+                 (int64_t)problem->kind, problem->path, problem->file, problem->text);
+}
+
 static void write_all(struct database *db, struct saved *saved, const entries *named, json_t *facts)
 {
     struct map written = {0};
@@ -128,8 +134,7 @@ static void write_all(struct database *db, struct saved *saved, const entries *n
                      key->item->path, window->file ? (int64_t)window->file->number : -1, (int64_t)window->offset,
                      (int64_t)window->length, (int64_t)key->bytes.packing);
     }
-    vec_each (problem, &saved->problems->list)
-        database_run(db, "INSERT INTO problems VALUES(?,?)", "is", (int64_t)problem->severity, problem->text);
+    problems_each(saved->problems, write_problem, db);
     map_free(&written);
     buffer_free(&text);
 }

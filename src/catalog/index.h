@@ -7,7 +7,7 @@
 #include "format/format.h"
 
 /* Raise it whenever a reader or the naming would find something else in the same files. */
-#define INDEX_VERSION 2
+#define INDEX_VERSION 3
 
 /* Reads the checkpoint, and fills an empty database. `*durable` is false if a passing I/O error shaped the result.
  * Returns INDEX_UNWRITABLE if the database, not the checkpoint, is at fault. */

@@ -57,7 +57,7 @@ int npy_read(struct window window, struct array *array, struct error *err)
     size_t start;
     uint64_t end = header_end(bytes, &start);
     if (end > available)
-        return fail(err, EINVAL, "%s: is not a .npy file, or is cut short inside its header", name);
+        return fail_file(err, EINVAL, name, "is not a .npy file, or is cut short inside its header");
     bytes[end] = '\0';
 
     char order = 0, type[8] = "";
@@ -65,14 +65,14 @@ int npy_read(struct window window, struct array *array, struct error *err)
     const char *header = bytes + start, *fortran = field(header, "fortran_order");
     if (sscanf(field(header, "descr"), "%*['\"]%c%7[^'\"]", &order, type) != 2 || !strchr("<>|=", order) ||
         !dtype_from_numpy(type))
-        return fail(err, EINVAL, "%s: does not hold an array of plain numbers", name);
+        return fail_file(err, EINVAL, name, "does not hold an array of plain numbers");
     if (!parse_shape(field(header, "shape"), &shape) || !(text_after(fortran, "True") || text_after(fortran, "False")))
-        return fail(err, EINVAL, "%s: its .npy header is damaged", name);
+        return fail_file(err, EINVAL, name, "its .npy header is damaged");
     struct window data;
     window_part(window, end, window.length - end, &data);
     if (!array_fill(array, dtype_from_numpy(type), &shape, data))
-        return fail(err, EINVAL, "%s: has %" PRIu64 " bytes of data, but its header promises %" PRIu64, name,
-                    data.length, (uint64_t)shape_count(&shape) * dtype_size(array->dtype));
+        return fail_file(err, EINVAL, name, "has %" PRIu64 " bytes of data, but its header promises %" PRIu64,
+                         data.length, (uint64_t)shape_count(&shape) * dtype_size(array->dtype));
     array->fixes = order == '>' ? FIX_SWAP : 0;
     for (int axis = 0; *fortran == 'T' && axis < shape.ndim; axis++)
         array->strides[axis] = volume(shape.dim, axis);

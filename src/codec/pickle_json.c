@@ -20,9 +20,9 @@ void pickle_walk_end(struct pickle_walk *walk)
 int pickle_walk_step(struct pickle_walk *walk, uint64_t cost, int depth, struct error *err)
 {
     if (depth > MAX_NESTING)
-        return fail(err, PAST_LIMIT, "%s: its values are nested past the limit of %d levels", walk->name, MAX_NESTING);
+        return fail_file(err, PAST_LIMIT, walk->name, "its values are nested past the limit of %d levels", MAX_NESTING);
     if (cost > walk->budget)
-        return fail(err, PAST_LIMIT, "%s: its shared references expand past the limit of 2 Mi values", walk->name);
+        return fail_file(err, PAST_LIMIT, walk->name, "its shared references expand past the limit of 2 Mi values");
     walk->budget -= cost;
     return 0;
 }

@@ -47,8 +47,8 @@ static uint64_t position(const struct parser *p)
 __attribute__((cold)) static uint32_t stop(struct parser *p, int code, const char *why, const char *advice)
 {
     if (!p->failed)
-        error_set(p->err, code, "%s: the pickle %s (at byte %" PRIu64 ")%s", p->window.file->name, why,
-                  p->window.offset + position(p), advice);
+        error_set_file(p->err, code, p->window.file->name, "the pickle %s (at byte %" PRIu64 ")%s", why,
+                       p->window.offset + position(p), advice);
     p->failed = true;
     return REF_ABSENT;
 }

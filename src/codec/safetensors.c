@@ -18,13 +18,14 @@ static int read_header(struct safetensors *image, struct window window, uint64_t
 {
     const char *name = window.file->name;
     if (sniff_content(window) != CONTENT_SAFETENSORS)
-        return fail(err, EINVAL, "%s: is not a safetensors file", name);
+        return fail_file(err, EINVAL, name, "is not a safetensors file");
     if (window_read(window, 0, length, LENGTH_SIZE, err) < 0)
         return -1;
     if (*length > MAX_TEXT_BYTES)
-        return fail(err, PAST_LIMIT, "%s: its header is past the limit of %" PRIu64 " MiB", name, MAX_TEXT_BYTES / MiB);
+        return fail_file(err, PAST_LIMIT, name, "its header is past the limit of %" PRIu64 " MiB",
+                         MAX_TEXT_BYTES / MiB);
     if (*length > window.length - LENGTH_SIZE)
-        return fail(err, EIO, "%s: is cut short inside its header; restore it from a copy", name);
+        return fail_file(err, EIO, name, "is cut short inside its header; restore it from a copy");
     char *text = xmalloc(*length);
     if (window_read(window, LENGTH_SIZE, text, *length, err) == 0)
         image->header = json_parse(text, *length, name, err);
@@ -47,11 +48,11 @@ int safetensors_open(struct safetensors *image, struct window window, struct err
     json_object_foreach (image->header, name, entry) {
         int64_t range[2];
         if (!read_range(entry, range) || !checked_add(total, range[1] - range[0], &total))
-            return fail(err, EINVAL, "%s: the data_offsets of %s are impossible", window.file->name, name);
+            return fail_file(err, EINVAL, window.file->name, "the data_offsets of %s are impossible", name);
         end = max_i64(end, range[1]);
     }
     if (total != end) /* the format forbids gaps and overlaps, so an offset has been damaged */
-        return fail(err, EINVAL, "%s: its header is damaged: the tensors overlap or leave gaps", window.file->name);
+        return fail_file(err, EINVAL, window.file->name, "its header is damaged: the tensors overlap or leave gaps");
     image->complete = window_part(window, LENGTH_SIZE + length, (uint64_t)end, &image->data);
     return 0;
 }
@@ -72,18 +73,19 @@ int safetensors_array(const struct safetensors *image, const char *name, struct 
     struct shape shape;
     struct window window;
     if (!read_range(entry, range))
-        return fail(err, EIO, "%s: lacks the tensor %s", file, name);
+        return fail_file(err, EIO, file, "lacks the tensor %s", name);
     if (json_array_size(json_object_get(entry, "shape")) > MAX_AXES)
-        return fail(err, PAST_LIMIT, "%s: %s is past the limit of %d axes", file, name, MAX_AXES);
+        return fail_file(err, PAST_LIMIT, file, "%s is past the limit of %d axes", name, MAX_AXES);
     shape.ndim = json_to_counts(json_object_get(entry, "shape"), shape.dim, MAX_AXES);
     enum dtype dtype = dtype_from_safetensors(type);
     if (dtype == DT_FLOAT4_PAIR && shape.ndim > 0) /* the header counts values; torch counts the bytes that hold two */
         shape.dim[shape.ndim - 1] /= 2;
     if (!dtype)
-        return fail(err, EINVAL, "%s: %s has the unknown dtype %s", file, name, type ? type : "(none)");
+        return fail_file(err, EINVAL, file, "%s has the unknown dtype %s", name, type ? type : "(none)");
     window_part(image->data, (uint64_t)range[0], (uint64_t)(range[1] - range[0]), &window);
     if (!array_fill(array, dtype, &shape, window))
-        return fail(err, EINVAL, "%s: the shape of %s does not match its %" PRIu64 " bytes", file, name, window.length);
+        return fail_file(err, EINVAL, file, "the shape of %s does not match its %" PRIu64 " bytes", name,
+                         window.length);
     return 0;
 }
 

@@ -47,13 +47,13 @@ int sniff_explain(struct window window, struct error *err)
         window_read(window, window.length - last, tail, last, err) < 0)
         return -1;
     if (window.length == 0)
-        return fail(err, EIO, "%s: is empty, as an interrupted save or copy leaves it; restore it from a copy", name);
+        return fail_file(err, EIO, name, "is empty, as an interrupted save or copy leaves it; restore it from a copy");
     const char *text = head + strspn(head, " \t\r\n\xef\xbb\xbf");
     for (size_t i = 0; i < COUNT_OF(ACCIDENTS); i++)
         if (strncasecmp(text, ACCIDENTS[i].start, strlen(ACCIDENTS[i].start)) == 0)
-            return fail(err, EIO, "%s: %s", name, ACCIDENTS[i].explanation);
+            return fail_file(err, EIO, name, "%s", ACCIDENTS[i].explanation);
     if (memcmp(tail, zeros, last) == 0)
-        return fail(err, EIO, "%s: ends in zeros, as a crash or an unfinished copy leaves it; restore it from a copy",
-                    name);
+        return fail_file(err, EIO, name,
+                         "ends in zeros, as a crash or an unfinished copy leaves it; restore it from a copy");
     return -1;
 }

@@ -77,7 +77,7 @@ static int open_zip(struct torchsave *save, bool salvage, struct error *err)
             return -1;
         struct error ignored;
         sniff_explain(save->window, err);
-        save->damage = xstrdup(err->text);
+        save->damage = memcpy(xmalloc(sizeof *err), err, sizeof *err);
         zip_close(&save->zip);
         if (zip_salvage(&save->zip, save->window, &ignored) < 0)
             return -1;
@@ -88,8 +88,8 @@ static int open_zip(struct torchsave *save, bool salvage, struct error *err)
             pickled = entry;
     if (!pickled)
         return save->damage ? -1
-                            : fail(err, EINVAL, "%s: is a zip, but not one that torch.save wrote: it has no data.pkl",
-                                   name_of(save));
+                            : fail_file(err, EINVAL, name_of(save),
+                                        "is a zip, but not one that torch.save wrote: it has no data.pkl");
     save->folder = arena_strndup(&save->arena, pickled->name, strcspn(pickled->name, "/"));
     struct zip_entry *order = find_entry(save, "", "byteorder");
     save->big_endian = order && order->size == strlen("big");
@@ -124,14 +124,14 @@ static int place_legacy_storages(struct torchsave *save, struct value keys, stru
         struct legacy_storage *storage = key ? map_get(&save->legacy_storages, key) : NULL;
         uint64_t count, bytes;
         if (!storage)
-            return fail(err, EINVAL, "%s: holds a storage of an unknown type", name_of(save));
+            return fail_file(err, EINVAL, name_of(save), "holds a storage of an unknown type");
         bool counted = window_read(rest, 0, &count, sizeof count, err) == 0;
         if (counted && count != (uint64_t)storage->count && previous) /* a tail of zeros may begin inside that one */
             previous->present = false;
         if (!counted || count != (uint64_t)storage->count || !checked_mul(count, storage->element_size, &bytes) ||
             !window_part(rest, sizeof count, bytes, &storage->window))
-            return fail(err, EIO, "%s: is cut short or damaged at byte %" PRIu64 "; restore it from a copy",
-                        name_of(save), rest.offset);
+            return fail_file(err, EIO, name_of(save),
+                             "is cut short or damaged at byte %" PRIu64 "; restore it from a copy", rest.offset);
         storage->present = true;
         previous = storage;
         window_part(rest, sizeof count + bytes, rest.length - sizeof count - bytes, &rest);
@@ -159,7 +159,7 @@ static int open_legacy(struct torchsave *save, bool salvage, struct error *err)
     if (rc == 0 || !salvage || err->code != EIO)
         return rc;
     sniff_explain(save->window, err);
-    save->damage = xstrdup(err->text);
+    save->damage = memcpy(xmalloc(sizeof *err), err, sizeof *err);
     return 0;
 }
 
@@ -178,8 +178,8 @@ int torchsave_open(struct torchsave *save, struct packed bytes, bool salvage, st
     else if (content == CONTENT_PICKLE)
         rc = (save->pickle = pickle_parse(window, err)) ? 0 : -1;
     else
-        rc = fail(err, EINVAL, "%s: what lies at byte %" PRIu64 " was not written by torch.save", name_of(save),
-                  window.offset);
+        rc = fail_file(err, EINVAL, name_of(save), "what lies at byte %" PRIu64 " was not written by torch.save",
+                       window.offset);
     save->root = pickle_root(save->pickle);
     return rc < 0 ? sniff_explain(window, err) : 0;
 }
@@ -254,20 +254,20 @@ static int find_storage(struct torchsave *save, struct value id, struct array *a
     }
     array->lost = true;
     array->storage = (struct packed){{save->packed.window.file, 0, 0}, PACKING_NONE, MAX_TENSOR_BYTES};
-    return save->damage ? 0 : fail(err, EIO, "%s: a tensor's storage is not in the file", name_of(save));
+    return save->damage ? 0 : fail_file(err, EIO, name_of(save), "a tensor's storage is not in the file");
 }
 
 int torchsave_array(struct torchsave *save, struct value value, struct array *array, struct error *err)
 {
     struct tensor_call call;
     if (!find_call(value, &call))
-        return fail(err, EINVAL, "%s: holds something else where a dense tensor should be", name_of(save));
+        return fail_file(err, EINVAL, name_of(save), "holds something else where a dense tensor should be");
     *array = (struct array){.dtype = call.dtype};
     array->fixes = (save->big_endian ? FIX_SWAP : 0) |
                    (value_is_true(value_get(call.flags, "conj")) ? FIX_CONJUGATE : 0) |
                    (value_is_true(value_get(call.flags, "neg")) ? FIX_NEGATE : 0);
     if (value_length(value_at(call.arguments, ARG_SIZE)) > MAX_AXES)
-        return fail(err, PAST_LIMIT, "%s: a tensor is past the limit of %d axes", name_of(save), MAX_AXES);
+        return fail_file(err, PAST_LIMIT, name_of(save), "a tensor is past the limit of %d axes", MAX_AXES);
     int64_t offset;
     uint64_t span;
     array->shape.ndim = value_ints(value_at(call.arguments, ARG_SIZE), array->shape.dim, MAX_AXES);
@@ -275,19 +275,19 @@ int torchsave_array(struct torchsave *save, struct value value, struct array *ar
         value_ints(value_at(call.arguments, ARG_STRIDE), array->strides, MAX_AXES) != array->shape.ndim ||
         !value_int(value_at(call.arguments, ARG_OFFSET), &offset) ||
         !checked_mul(offset, dtype_size(call.dtype), &array->skip) || !array_span(array, &span))
-        return fail(err, EINVAL, "%s: a tensor has an impossible shape, stride or offset", name_of(save));
+        return fail_file(err, EINVAL, name_of(save), "a tensor has an impossible shape, stride or offset");
     if (find_storage(save, call.id, array, err) < 0)
         return -1;
     if (span == 0)
         array->skip = 0;
     if (!range_fits(array->skip, span, min_u64(array->storage.most, MAX_TENSOR_BYTES)))
-        return fail(err, EIO, "%s: a tensor of shape %s reaches past its storage", name_of(save),
-                    shape_text(&array->shape).text);
+        return fail_file(err, EIO, name_of(save), "a tensor of shape %s reaches past its storage",
+                         shape_text(&array->shape).text);
     for (int axis = 0; axis < array->shape.ndim; axis++) /* unused, and so unchecked */
         if (array->shape.dim[axis] == 1 || span == 0)
             array->strides[axis] = 0;
     if (save->packed.packing && array->storage.packing)
-        return fail(err, EINVAL, "%s: an item is compressed twice, which is not read", name_of(save));
+        return fail_file(err, EINVAL, name_of(save), "an item is compressed twice, which is not read");
     if (save->packed.packing && !array->lost) { /* the unpacked bytes will not stay, so point at the packed ones */
         array->skip += array->storage.window.offset - save->window.offset;
         array->storage = save->packed;

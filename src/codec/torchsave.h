@@ -10,8 +10,8 @@ struct torchsave {
     struct window window; /* its plain bytes */
     struct pickle *pickle;
     struct value root;
-    const char *folder; /* the zip's inner folder: the stem of the name that it was saved under; else NULL */
-    char *damage;       /* why only part of it is left, or NULL */
+    const char *folder;   /* the zip's inner folder: the stem of the name that it was saved under; else NULL */
+    struct error *damage; /* why only part of it is left, or NULL */
 
     struct zip zip;
     struct map legacy_storages;

@@ -71,11 +71,11 @@ static int append_decoded(struct decoder *decoder, const struct packed *packed, 
         ZSTD_outBuffer out = {blocks + BLOCK_BYTES, BLOCK_BYTES, 0};
         int state = decode(decoder, &in, &out);
         if (state < 0 || (state == 0 && in.size == 0 && out.pos == 0))
-            return fail(err, EIO, "%s: the compressed data at byte %" PRIu64 " is damaged", name,
-                        packed->window.offset);
+            return fail_file(err, EIO, name, "the compressed data at byte %" PRIu64 " is damaged",
+                             packed->window.offset);
         if (out.pos > packed->most - *length)
-            return fail(err, EIO, "%s: the data at byte %" PRIu64 " unpacks past its limit of %" PRIu64 " bytes", name,
-                        packed->window.offset, packed->most);
+            return fail_file(err, EIO, name, "the data at byte %" PRIu64 " unpacks past its limit of %" PRIu64 " bytes",
+                             packed->window.offset, packed->most);
         if (disk_write(spill.fd, out.dst, out.pos, (int64_t)(spill.end + *length),
                        "unpacked data (set TMPDIR to a folder with room)", err) < 0)
             return -1;

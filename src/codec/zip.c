@@ -12,8 +12,9 @@ static const char LOCAL[] = "PK\3\4", CENTRAL[] = "PK\1\2", END[] = "PK\5\6", EN
 
 static int damaged(struct window window, const char *what, struct error *err)
 {
-    return fail(err, EIO, "%s: the zip at byte %" PRIu64 " is cut short or damaged: %s; restore the file from a copy",
-                window.file->name, window.offset, what);
+    return fail_file(err, EIO, window.file->name,
+                     "the zip at byte %" PRIu64 " is cut short or damaged: %s; restore the file from a copy",
+                     window.offset, what);
 }
 
 /* Looks for the end record in the last `reach` bytes. 1 if found. */
@@ -97,7 +98,7 @@ static int parse_directory(struct zip *zip, const uint8_t *at, size_t left, stru
         struct zip_entry entry = entry_from(zip, at + 10, at + CENTRAL_SIZE);
         entry.header = load_le(at + 42, 4);
         if (load_le(at + 8, 2) & 1)
-            return fail(err, EINVAL, "%s: is an encrypted zip; unpack it first", zip->window.file->name);
+            return fail_file(err, EINVAL, zip->window.file->name, "is an encrypted zip; unpack it first");
         widen(&entry, at + CENTRAL_SIZE + name, extra);
         vec_push(&zip->entries, entry);
         at += size;
@@ -123,7 +124,7 @@ int zip_open(struct zip *zip, struct window window, struct error *err)
     if (find_directory(window, &directory, err) < 0)
         return -1;
     if (directory.length > MAX_ZIP_DIRECTORY)
-        return fail(err, EFBIG, "%s: its zip directory is past the limit of 512 MiB", window.file->name);
+        return fail_file(err, EFBIG, window.file->name, "its zip directory is past the limit of 512 MiB");
     uint8_t *bytes = xmalloc(directory.length);
     int rc = window_read(directory, 0, bytes, directory.length, err);
     if (rc == 0)
@@ -204,9 +205,9 @@ int zip_locate(const struct zip *zip, struct zip_entry *entry, struct packed *da
         entry->data = entry->header + LOCAL_SIZE + load_le(header + 26, 2) + load_le(header + 28, 2);
     }
     if (entry->method != METHOD_STORED && entry->method != METHOD_DEFLATE)
-        return fail(err, EINVAL,
-                    "%s: uses zip method %u, which torch does not read either; zip it with deflate or none",
-                    zip->window.file->name, entry->method);
+        return fail_file(err, EINVAL, zip->window.file->name,
+                         "uses zip method %u, which torch does not read either; zip it with deflate or none",
+                         entry->method);
     *data = (struct packed){.packing = entry->method ? PACKING_DEFLATE : PACKING_NONE, .most = entry->size};
     if (!window_part(zip->window, entry->data, entry->packed_size, &data->window) ||
         (entry->method == METHOD_STORED && entry->size != entry->packed_size))

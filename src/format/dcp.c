@@ -45,7 +45,7 @@ struct dcp {
 
 static int refuse(const struct dcp *dcp, const char *key, const char *why, struct error *err)
 {
-    return fail(err, EINVAL, "%s: is damaged: %s %s", dcp->metadata->name, key ? key : "a key", why);
+    return fail_file(err, EINVAL, dcp->metadata->name, "is damaged: %s %s", key ? key : "a key", why);
 }
 
 /* NULL unless it is a short list of names and positions. */
@@ -144,7 +144,8 @@ static int read_description(struct dcp *dcp, struct key *key, struct value descr
     enum dtype dtype = torchsave_dtype(type);
     struct shape shape;
     if (value_length(size) > MAX_AXES)
-        return fail(err, PAST_LIMIT, "%s: %s is past the limit of %d axes", dcp->metadata->name, record->key, MAX_AXES);
+        return fail_file(err, PAST_LIMIT, dcp->metadata->name, "%s is past the limit of %d axes", record->key,
+                         MAX_AXES);
     if (!dtype && value_global(type)) {
         problems_add(dcp->saved->problems, PROBLEM_NOTE, "%s: has the dtype %s, which is not read", record->key,
                      value_global(type));
@@ -244,8 +245,9 @@ static int read_place(struct dcp *dcp, struct value info, struct data_file **dat
         offset < 0 || length < 0)
         return refuse(dcp, "an item", "has no file, offset or length", err);
     if (value_length(transforms) > 1 || (value_length(transforms) && !text_is(transform, "stream.zstd/1")))
-        return fail(err, EINVAL, "%s: its items went through the extension '%s'; only stream.zstd/1 is read",
-                    dcp->metadata->name, transform ? transform : "?");
+        return fail_file(err, EINVAL, dcp->metadata->name,
+                         "its items went through the extension '%s'; only stream.zstd/1 is read",
+                         transform ? transform : "?");
     *data = find_file(dcp, name);
     *bytes = (struct packed){{(*data)->file, (uint64_t)offset, (uint64_t)length},
                              transform ? PACKING_ZSTD : PACKING_NONE,
@@ -297,8 +299,8 @@ static int check_counts(const struct dcp *dcp, struct value descriptions, struct
     if (saved_check_size(dcp->saved, chunks, name, err) < 0)
         return -1;
     if (chunks > window_whole(dcp->metadata).length) /* a real chunk takes dozens of bytes to describe */
-        return fail(err, PAST_LIMIT, "%s: its shared references expand past the limit of one chunk for each byte",
-                    name);
+        return fail_file(err, PAST_LIMIT, name,
+                         "its shared references expand past the limit of one chunk for each byte");
     return 0;
 }
 
@@ -307,7 +309,7 @@ static int read_tables(struct dcp *dcp, struct value root, struct error *err)
     struct value paths = value_field(root, "planner_data"), storage = value_field(root, "storage_data");
     struct value descriptions = value_field(root, "state_dict_metadata");
     if (!value_is_dict(descriptions) || !value_is_dict(storage))
-        return fail(err, EINVAL, "%s: is a pickle, but not DCP's metadata", dcp->metadata->name);
+        return fail_file(err, EINVAL, dcp->metadata->name, "is a pickle, but not DCP's metadata");
     if (check_counts(dcp, descriptions, err) < 0)
         return -1;
     /* planner_data goes first: it alone keeps the state dict's order. */
@@ -364,10 +366,9 @@ static int read_all_metadata(struct dcp *dcp, const struct listing *listing, str
         read += rc == 0;
     }
     if (!any)
-        return fail(err, ENOENT,
-                    "%s: is missing, so the save did not finish; nothing names what the .distcp files hold. Use an "
-                    "earlier step",
-                    fileset_join(saved->files, listing->folder, ".metadata"));
+        return fail_file(err, ENOENT, fileset_join(saved->files, listing->folder, ".metadata"),
+                         "is missing, so the save did not finish; nothing names what the .distcp files hold. Use an "
+                         "earlier step");
     return read ? 0 : -1;
 }
 
@@ -394,8 +395,9 @@ static void check_lengths(struct dcp *dcp)
         if (file_check(data->file, &err) < 0) {
             saved_note_loss(dcp->saved, &err);
         } else if (wanted.end < data->end) {
-            error_set(&err, EIO, "%s: is cut short at %" PRIu64 " of %" PRIu64 " bytes; restore it from a copy",
-                      data->file->name, wanted.end, data->end);
+            error_set_file(&err, EIO, data->file->name,
+                           "is cut short at %" PRIu64 " of %" PRIu64 " bytes; restore it from a copy", wanted.end,
+                           data->end);
             if (wanted.end < KiB)
                 sniff_explain(window_whole(data->file), &err);
             saved_note_loss(dcp->saved, &err);

@@ -82,9 +82,10 @@ static int64_t note_missing_files(struct gathering *gathering, const struct unit
         int64_t present = i < unit->files.count ? unit->files.at[i].number : total + first;
         for (; next < present && named++ < MOST_NAMED_LOSSES; next++) {
             struct error err;
-            error_set(&err, EIO, "%s: is missing; restore it from a copy",
-                      fileset_join(gathering->saved->files, unit->folder,
-                                   unit_file_name(gathering->saved->files, unit, (int)next)));
+            error_set_file(&err, EIO,
+                           fileset_join(gathering->saved->files, unit->folder,
+                                        unit_file_name(gathering->saved->files, unit, (int)next)),
+                           "is missing; restore it from a copy");
             saved_note_loss(gathering->saved, &err);
             gathering->part->incomplete = true;
         }
@@ -147,8 +148,8 @@ static void check_against_index(struct gathering *gathering, const struct unit *
             problems_add(saved->problems, PROBLEM_DAMAGE, "%s: is lost with %s, where the index puts it", key,
                          file->name);
         } else if (!claims_prefer_file(item, file)) {
-            problems_add(saved->problems, PROBLEM_DAMAGE,
-                         "%s: does not hold %s, as its index says; files may be swapped", file->name, key);
+            problems_add_about(saved->problems, (struct problem){.severity = PROBLEM_DAMAGE, .file = file->name},
+                               "does not hold %s, as its index says; files may be swapped", key);
         }
     }
 }
@@ -200,7 +201,7 @@ int read_index(struct saved *saved, const struct unit *unit, struct error *err)
     json_t *index = load_json(file, err), *weight_map = json_object_get(index, "weight_map");
     if (!is_weight_map(weight_map)) { /* its files are then read as units of their own */
         if (index)
-            error_set(err, EINVAL, "%s: has no weight_map from keys to file names", file->name);
+            error_set_file(err, EINVAL, file->name, "has no weight_map from keys to file names");
         saved_note_loss(saved, err);
         json_decref(index);
         return 0;

@@ -25,9 +25,8 @@ static void note_unlisted(struct saved *saved, const struct unit *unit)
     vec_each (file, &unit->files) {
         const char *path = fileset_join(saved->files, unit->folder, file->name);
         if (!map_get(&saved->files->files_by_name, path))
-            problems_add(saved->problems, PROBLEM_NOTE,
-                         "%s: is not read, since the index does not list it; it or the index is from another save",
-                         path);
+            problems_add_about(saved->problems, (struct problem){.severity = PROBLEM_NOTE, .file = path},
+                               "is not read, since the index does not list it; it or the index is from another save");
     }
 }
 
@@ -77,9 +76,8 @@ int format_read(const struct location *location, struct saved *saved, struct err
     }
     units_free(&found);
     if (location->only && text_matches_any(location->only, DEEPSPEED_RANK_FILES))
-        problems_add(saved->problems, PROBLEM_NOTE,
-                     "%s: is one rank's file of a DeepSpeed checkpoint; give its folder to see whole tensors",
-                     location->only);
+        problems_add_about(saved->problems, (struct problem){.severity = PROBLEM_NOTE, .file = location->only},
+                           "is one rank's file of a DeepSpeed checkpoint; give its folder to see whole tensors");
     saved->format = saved->by_colossalai ? "colossalai" : saved->format;
     saved_sort_parts(saved);
     return rc < 0 ? -1 : check_usable(location, saved, err);

@@ -66,7 +66,7 @@ static int claim_tensor(struct reading *reading, const char *name, const char *s
 {
     const char *file = reading->image.data.file->name;
     if (strlen(name) > MAX_KEY_BYTES)
-        return fail(err, PAST_LIMIT, "%s: a key is past the limit of %d bytes", file, MAX_KEY_BYTES);
+        return fail_file(err, PAST_LIMIT, file, "a key is past the limit of %d bytes", MAX_KEY_BYTES);
     struct item *item = item_for(reading, name);
     const json_t *offsets = json_object_get(json_object_get(reading->offsets, name), "saved_offsets");
     struct array array;
@@ -112,8 +112,9 @@ static int claim_all(struct reading *reading, struct error *err)
                     groups);
     const struct file *file = image->data.file;
     if (!image->complete)
-        return fail(err, EIO, "%s: is cut short at %" PRId64 " of %" PRIu64 " bytes; restore it from a copy",
-                    file->name, file->stamp.size, image->data.offset + image->data.length);
+        return fail_file(err, EIO, file->name,
+                         "is cut short at %" PRId64 " of %" PRIu64 " bytes; restore it from a copy", file->stamp.size,
+                         image->data.offset + image->data.length);
     return 0;
 }
 

@@ -96,13 +96,13 @@ void saved_note_loss(struct saved *saved, const struct error *err)
 {
     if (!saved->first_loss.code)
         saved->first_loss = *err;
-    problems_add(saved->problems, PROBLEM_DAMAGE, "%s", err->text);
+    problems_add_error(saved->problems, PROBLEM_DAMAGE, err);
 }
 
 int saved_check_keys(size_t count, const char *file, struct error *err)
 {
     if (count > MAX_ITEMS)
-        return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu keys", file, MAX_ITEMS);
+        return fail_file(err, PAST_LIMIT, file, "the checkpoint is past the limit of %zu keys", MAX_ITEMS);
     return 0;
 }
 
@@ -111,7 +111,7 @@ int saved_check_size(const struct saved *saved, size_t more_pieces, const char *
     if (saved_check_keys(saved->items.count, file, err) < 0)
         return -1;
     if (more_pieces > MAX_PIECES || saved->piece_count + more_pieces > MAX_PIECES)
-        return fail(err, PAST_LIMIT, "%s: the checkpoint is past the limit of %zu shards", file, MAX_PIECES);
+        return fail_file(err, PAST_LIMIT, file, "the checkpoint is past the limit of %zu shards", MAX_PIECES);
     return 0;
 }
 

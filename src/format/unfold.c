@@ -44,7 +44,7 @@ static int unfold_child(struct unfolder *unfolder, struct value value, struct it
                         struct error *err)
 {
     if (strlen(name) > MAX_KEY_BYTES)
-        return fail(err, PAST_LIMIT, "%s: a key is past the limit of %d bytes", unfolder->walk.name, MAX_KEY_BYTES);
+        return fail_file(err, PAST_LIMIT, unfolder->walk.name, "a key is past the limit of %d bytes", MAX_KEY_BYTES);
     return unfold_at(unfolder, value, saved_child(unfolder->saved, parent, name), depth + 1, err);
 }
 
@@ -132,7 +132,7 @@ static int unfold_tensor(struct unfolder *unfolder, struct value value, struct i
             return -1;
         struct buffer key = {0};
         item_dotted(item, NULL, &key);
-        error_set(err, err->code, "%s (the key is '%s')", arena_strdup(&saved->arena, err->text), buffer_text(&key));
+        error_append(err, " (the key is '%s')", buffer_text(&key));
         saved_note_loss(saved, err);
         item->lost = true;
         buffer_free(&key);
@@ -247,7 +247,11 @@ static int use_one(struct saved *saved, struct opening *opening, torch_file_user
     int rc = use(context, index, &unfolder, &opening->err);
     unfolder_end(&unfolder);
     opening->file->used = rc == 0;
-    return rc == 0 && opening->save.damage ? fail(&opening->err, EIO, "%s", opening->save.damage) : rc;
+    if (rc != 0 || !opening->save.damage)
+        return rc;
+    opening->err = *opening->save.damage;
+    opening->err.code = EIO;
+    return -1;
 }
 
 int unfold_each(struct saved *saved, struct torch_file *files, size_t count, torch_file_user *use, void *context,

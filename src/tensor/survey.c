@@ -77,9 +77,10 @@ void tensor_survey(struct tensor *tensor, const char *name, struct problems *pro
         size_t kept = 0;
         vec_each (piece, &tensor->pieces) {
             if (piece->source.kind == SOURCE_DISPUTED)
-                problems_add(problems, PROBLEM_DAMAGE,
-                             "%s: the shard of rank %d in %s overlaps another, so neither is used", name, piece->rank,
-                             piece->source.window.file->name);
+                problems_add_about(problems,
+                                   (struct problem){.severity = PROBLEM_DAMAGE, .kind = PROBLEM_OVERLAP, .path = name},
+                                   "the shard of rank %d in %s overlaps another, so neither is used", piece->rank,
+                                   piece->source.window.file->name);
             else
                 tensor->pieces.at[kept++] = *piece;
         }
@@ -90,5 +91,7 @@ void tensor_survey(struct tensor *tensor, const char *name, struct problems *pro
     tensor->damaged = layout_cover(layout, &whole, false, is_sound, tensor, &err) < 0;
     layout_free(layout);
     if (tensor->damaged)
-        problems_add(problems, PROBLEM_DAMAGE, "%s: %s", name, err.text);
+        problems_add_about(problems,
+                           (struct problem){.severity = PROBLEM_DAMAGE, .kind = PROBLEM_UNREADABLE, .path = name}, "%s",
+                           err.text);
 }

@@ -102,10 +102,10 @@ int piece_check(const struct piece *piece, const struct tensor *tensor, struct e
     if (file_check(file, err) < 0)
         return -1;
     if (source->kind == SOURCE_LOST)
-        return fail(err, EIO, "%s: its shard is lost or does not fit; restore the file from a copy", file->name);
+        return fail_file(err, EIO, file->name, "its shard is lost or does not fit; restore the file from a copy");
     if (!file->adopted && !range_fits(source->window.offset, source->window.length, (uint64_t)file->stamp.size))
-        return fail(err, EIO, "%s: is cut short at %" PRId64 " bytes; restore it from a copy", file->name,
-                    file->stamp.size);
+        return fail_file(err, EIO, file->name, "is cut short at %" PRId64 " bytes; restore it from a copy",
+                         file->stamp.size);
     return 0;
 }
 

@@ -178,7 +178,7 @@ int transfer_from_file(struct transfer *transfer, struct window window, uint64_t
     for (int i = 0; i < transfer->ndim; i++)
         span += (uint64_t)((transfer->axes[i].size - 1) * transfer->axes[i].from);
     if (!range_fits(offset, span, window.length))
-        return fail(err, EIO, "%s: is damaged: a shard is shorter than its shape needs", window.file->name);
+        return fail_file(err, EIO, window.file->name, "is damaged: a shard is shorter than its shape needs");
     if (file_pin(window.file, err) < 0)
         return -1;
     struct reading reading = {.file = window.file, .fixes = fixes, .err = err};

@@ -279,10 +279,11 @@ static int take_state(struct cutter *cutter, const char *state, bool named, stru
         if (cutter->by_rank[rank] && (!cuttable || !fits(cutter, cutter->by_rank[rank], cutter->stretch)))
             show_by_rank(cutter, cutter->by_rank[rank]);
     if (named && !cuttable)
-        problems_add(cutter->ds->saved->problems, PROBLEM_NOTE,
-                     "%s: the lengths of '%s' do not follow from param_shapes%s, so each rank's is under extra/",
-                     cutter->buffer->flats.at[0].file->name, state,
-                     cutter->ds->offloaded ? " (it was offloaded to NVMe, in files whose layout is not recorded)" : "");
+        problems_add_about(
+            cutter->ds->saved->problems,
+            (struct problem){.severity = PROBLEM_NOTE, .file = cutter->buffer->flats.at[0].file->name},
+            "the lengths of '%s' do not follow from param_shapes%s, so each rank's is under extra/", state,
+            cutter->ds->offloaded ? " (it was offloaded to NVMe, in files whose layout is not recorded)" : "");
     cutter->ds->saved->lost_optimizer |= !cuttable;
     return cuttable ? cut_state(cutter, state, dtype, err) : 0;
 }
@@ -320,8 +321,9 @@ static int cut_buffer(struct cutter *cutter, const struct map *per_rank, struct 
         return 0;
     const char *obstacle = prepare(cutter, per_rank);
     if (obstacle && shape_count(&buffer->flats.at[0].array.shape) > 0) {
-        problems_add(ds->saved->problems, PROBLEM_NOTE, "%s: flat buffer %zu is under extra/: %s",
-                     buffer->flats.at[0].file->name, cutter->number, obstacle);
+        problems_add_about(ds->saved->problems,
+                           (struct problem){.severity = PROBLEM_NOTE, .file = buffer->flats.at[0].file->name},
+                           "flat buffer %zu is under extra/: %s", cutter->number, obstacle);
         ds->saved->lost_optimizer = true;
     }
     for (size_t i = 0; !obstacle && !cutter->frozen && i < (size_t)cutter->copies * buffer->parameters.count; i++)
@@ -330,8 +332,8 @@ static int cut_buffer(struct cutter *cutter, const struct map *per_rank, struct 
     int rc = 0;
     vec_each (flat, &buffer->flats) {
         if (rc == 0 && done.count == MOST_STATES)
-            rc = fail(err, PAST_LIMIT, "%s: is past the limit of %d states for a parameter", flat->file->name,
-                      MOST_STATES);
+            rc = fail_file(err, PAST_LIMIT, flat->file->name, "is past the limit of %d states for a parameter",
+                           MOST_STATES);
         if (rc == 0 && !map_get(&done, flat->state))
             rc = take_state(cutter, flat->state, !obstacle, err);
         map_put(&done, flat->state, flat);

@@ -35,7 +35,7 @@ static int read_weights(struct ds *ds, struct part *part, struct value weights, 
     for (size_t i = 0; i < value_length(weights); i++) {
         const char *key = value_string(value_key(weights, i));
         if (!key || strlen(key) > MAX_KEY_BYTES)
-            return fail(err, EINVAL, "%s: a weight's name is not text, or is too long", unfolder->walk.name);
+            return fail_file(err, EINVAL, unfolder->walk.name, "a weight's name is not text, or is too long");
         struct item *item = saved_child(ds->saved, ds_model(ds, part), arena_format(arena, "%s%s", prefix, key));
         item->key = arena_format(arena, "%s%s", key_prefix, key);
         if (unfold(unfolder, value_at(weights, i), item, err) < 0)
@@ -55,7 +55,7 @@ static int read_frozen(struct ds *ds, struct ds_slice *slice, int rank, struct u
         if (!parameter.name || !shape_is_sane(&parameter.shape) ||
             !text_is(parameter.name, value_string(value_key(fragments, i))) ||
             (buffer->parameters.count && !text_is(parameter.name, buffer->parameters.at[0].name)))
-            return fail(err, EINVAL, "%s: its frozen parameters do not match their shapes", unfolder->walk.name);
+            return fail_file(err, EINVAL, unfolder->walk.name, "its frozen parameters do not match their shapes");
         if (!buffer->parameters.count)
             vec_push(&buffer->parameters, parameter);
         buffer->partitions = slice->ranks;
@@ -193,16 +193,15 @@ static int use_file(void *context, size_t index, struct unfolder *unfolder, stru
     if ((!ds->universal || ds->stage3) && ds_check_identity(unfolder, err) < 0)
         return -1;
     if (!value_is_dict(root))
-        return fail(err, EINVAL, "%s: does not hold a dict", unfolder->walk.name);
+        return fail_file(err, EINVAL, unfolder->walk.name, "does not hold a dict");
     if (name.kind == DS_LAYER)
         return read_weights(ds, slice->part, root, arena_format(&ds->saved->arena, "%d.", name.layer), "", unfolder,
                             err);
     if (name.kind == DS_EXPERT && !ds->auto_ep)
         return read_weights(ds, slice->part, root, "", "", unfolder, err);
     if (name.kind == DS_EXPERT || name.kind == DS_EXPERT_OPTIMIZER) {
-        problems_add(ds->saved->problems, PROBLEM_NOTE,
-                     "%s: nothing that is read says which parameters it is of, so it is under extra/",
-                     unfolder->walk.name);
+        problems_add_about(ds->saved->problems, (struct problem){.severity = PROBLEM_NOTE, .file = unfolder->walk.name},
+                           "nothing that is read says which parameters it is of, so it is under extra/");
         return unfold(unfolder, root, saved_child(ds->saved, ds->by_rank->root, text_last(unfolder->walk.name, '/')),
                       err);
     }

@@ -43,7 +43,7 @@ int ds_read_shapes(struct ds *ds, ds_buffers *buffers, struct value shapes, stru
             if (!name || strlen(name) > MAX_KEY_BYTES || !shape_is_sane(&parameter.shape) ||
                 (total += shape_count(&parameter.shape)) > MAX_TENSOR_BYTES) {
                 buffer->parameters.count = 0;
-                return fail(err, EINVAL, "%s: its param_shapes are damaged", unfolder->walk.name);
+                return fail_file(err, EINVAL, unfolder->walk.name, "its param_shapes are damaged");
             }
             if (pickle_walk_step(&unfolder->walk, 4 + strlen(name) / 16, 0, err) < 0)
                 return -1;
@@ -106,13 +106,13 @@ int ds_read_partitions(struct ds *ds, struct ds_slice *slice, int rank, struct v
     bool elastic = value_is_sequence(inner); /* a list of state dicts, and no groups */
     struct value table = value_get(inner, "state");
     if (value_length(masters) > MOST_BUFFERS)
-        return fail(err, PAST_LIMIT, "%s: is past the limit of %d flat buffers", unfolder->walk.name, MOST_BUFFERS);
+        return fail_file(err, PAST_LIMIT, unfolder->walk.name, "is past the limit of %d flat buffers", MOST_BUFFERS);
     for (size_t b = 0; b < value_length(masters); b++) {
         struct ds_buffer *buffer = ds_buffer_at(&slice->buffers, b);
         struct value states = elastic ? value_at(inner, b) : value_get_int(table, (int64_t)b);
         if (value_length(states) > MOST_STATES)
-            return fail(err, PAST_LIMIT, "%s: is past the limit of %d states for a parameter", unfolder->walk.name,
-                        MOST_STATES);
+            return fail_file(err, PAST_LIMIT, unfolder->walk.name, "is past the limit of %d states for a parameter",
+                             MOST_STATES);
         if (ds_add_flat(ds, buffer, "fp32", rank, value_at(masters, b), unfolder, err) < 0)
             return -1;
         for (size_t i = 0; i < value_length(states); i++) {
@@ -166,8 +166,8 @@ static int use_file(void *context, size_t rank, struct unfolder *unfolder, struc
         inner = value_get(optimizer, "base_optimizer_state");
     }
     if (!value_is_sequence(masters)) {
-        problems_add(ds->saved->problems, PROBLEM_NOTE,
-                     "%s: is in a layout that is not read, so its tensors are under extra/", unfolder->walk.name);
+        problems_add_about(ds->saved->problems, (struct problem){.severity = PROBLEM_NOTE, .file = unfolder->walk.name},
+                           "is in a layout that is not read, so its tensors are under extra/");
         ds->saved->lost_optimizer = true;
         return unfold(unfolder, root, saved_child(ds->saved, ds->by_rank->root, text_last(unfolder->walk.name, '/')),
                       err);
@@ -222,9 +222,9 @@ static void check_steps(struct ds *ds, const struct ds_buffer *buffer)
         else if (differs)
             file_condemn(flat->file, "has another step count than its neighbours, so it is from another save");
         if (differs)
-            problems_add(ds->saved->problems, PROBLEM_DAMAGE,
-                         "%s: has another step count than %s; they are from different saves", flat->file->name,
-                         leader->file->name);
+            problems_add_about(ds->saved->problems,
+                               (struct problem){.severity = PROBLEM_DAMAGE, .file = flat->file->name},
+                               "has another step count than %s; they are from different saves", leader->file->name);
     }
 }
 

@@ -120,10 +120,11 @@ static void drop_misfits(struct universal *universal)
         for (size_t i = 0; !agree && i < count; i++) {
             if (wanted && shape_equal(wanted, &items[i]->tensor->shape))
                 continue;
-            problems_add(ds->saved->problems, PROBLEM_DAMAGE,
-                         "%s: has the shape %s, unlike the states beside it, so it is another parameter's; restore it "
-                         "from a copy",
-                         items[i]->key, shape_text(&items[i]->tensor->shape).text);
+            problems_add_about(
+                ds->saved->problems, (struct problem){.severity = PROBLEM_DAMAGE, .file = items[i]->key},
+                "has the shape %s, unlike the states beside it, so it is another parameter's; restore it "
+                "from a copy",
+                shape_text(&items[i]->tensor->shape).text);
             items[i]->tensor = NULL;
             items[i]->lost = true;
         }
