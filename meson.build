@@ -27,6 +27,7 @@ libraries = [
   dependency('jansson', version: '>= 2.13', static: is_static),
   dependency('libzstd', static: is_static),
   dependency('zlib', static: is_static),
+  cc.find_library('unistring', has_headers: 'unistr.h', static: is_static),
   dependency('threads'),
   cc.find_library('m'),
 ]

@@ -1,10 +1,11 @@
 # A folder uses only those before it.
 core_sources = files(
-  'base/arena.c', 'base/buffer.c', 'base/database.c', 'base/disk.c', 'base/dtype.c', 'base/error.c', 'base/file.c',
-  'base/fileset.c', 'base/json.c', 'base/map.c', 'base/memory.c', 'base/problems.c', 'base/shape.c', 'base/slabs.c',
-  'base/lock.c', 'base/table.c', 'base/text.c', 'base/threads.c',
+  'base/arena.c', 'base/buffer.c', 'base/database.c', 'base/dtype.c', 'base/error.c', 'base/json.c', 'base/lock.c',
+  'base/map.c', 'base/memory.c', 'base/nearest.c', 'base/problems.c', 'base/shape.c', 'base/slabs.c', 'base/table.c',
+  'base/text.c', 'base/threads.c', 'base/unicode.c',
+  'store/disk.c', 'store/file.c', 'store/fileset.c', 'store/storage.c', 'store/unpack.c', 'store/window.c',
   'codec/array.c', 'codec/npy.c', 'codec/pickle_json.c', 'codec/pickle_parse.c', 'codec/pickle_value.c',
-  'codec/pickle_write.c', 'codec/safetensors.c', 'codec/sniff.c', 'codec/torchsave.c', 'codec/unpack.c',
+  'codec/pickle_write.c', 'codec/safetensors.c', 'codec/sniff.c', 'codec/torchsave.c',
   'codec/zip.c',
   'tensor/cast.c', 'tensor/digest.c', 'tensor/gather.c', 'tensor/kernels.c', 'tensor/kernels_avx2.c',
   'tensor/layout.c', 'tensor/region.c', 'tensor/stats.c', 'tensor/survey.c', 'tensor/tensor.c', 'tensor/transfer.c',

@@ -6,6 +6,7 @@
 
 #include "base/arena.h"
 #include "base/buffer.h"
+#include "base/unicode.h"
 
 typedef VEC(const char *) strings;
 
@@ -32,21 +33,8 @@ bool text_scan(const char *name, const char *pattern, int64_t *numbers);
 int text_compare_natural(const char *a, const char *b);
 void strings_sort(strings *list);
 
-/* Bytes in the UTF-8 character at `text`, or 0 if it is not valid. */
-size_t text_utf8_length(const char *text, size_t available);
-/* Appends the text with control characters, invalid UTF-8 and the bytes of `also` percent-encoded. */
-void text_escape(struct buffer *out, const char *text, const char *also);
 /* As "1.5 GiB". */
 void text_size(struct buffer *out, uint64_t bytes);
 
-/* Rewrites a file's bytes as plain UTF-8: drops a byte-order mark and converts UTF-16. */
-void text_decode(struct buffer *text);
 /* Cuts text in place into lines, trimmed of spaces and CR. Empty lines are left out. */
 void text_lines(char *text, strings *lines);
-
-/* Keeps the candidate that is the likeliest meaning of a mistyped word. Set `word`, and zero the rest. */
-struct nearest {
-    const char *word, *best; /* best stays NULL while nothing is close */
-    size_t distance;
-};
-void nearest_consider(struct nearest *nearest, const char *candidate);

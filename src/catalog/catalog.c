@@ -8,10 +8,10 @@
 #include <xxhash.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "base/threads.h"
 #include "catalog/index.h"
 #include "catalog/piece_text.h"
+#include "store/disk.h"
 
 struct stored_tensor {
     struct tensor tensor; /* first, so that the loader finds the rest */

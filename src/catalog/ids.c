@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/checked.h"
+#include "base/nearest.h"
 #include "catalog/namer.h"
 #include "catalog/states.h"
 #include "format/claims.h"

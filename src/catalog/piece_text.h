@@ -8,7 +8,7 @@
  * length. */
 #pragma once
 
-#include "base/fileset.h"
+#include "store/fileset.h"
 #include "tensor/tensor.h"
 
 void pieces_write(struct buffer *out, const struct tensor *tensor);

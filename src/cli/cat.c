@@ -1,7 +1,7 @@
 #include <unistd.h>
 
-#include "base/disk.h"
 #include "cli/cli.h"
+#include "store/disk.h"
 #include "tree/reader.h"
 
 enum { BLOCK_BYTES = 256 << 10 };

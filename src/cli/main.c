@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/checked.h"
+#include "base/nearest.h"
 #include "cli/cli.h"
 
 static const struct command *const COMMANDS[] = {

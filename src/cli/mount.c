@@ -4,8 +4,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/disk.h"
 #include "cli/cli.h"
+#include "store/disk.h"
 
 static int check_point(const char *point, struct error *err)
 {

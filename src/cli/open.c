@@ -1,6 +1,7 @@
 /* Opens what a command names, and picks tensors by its globs. */
-#include "base/disk.h"
+#include "base/nearest.h"
 #include "cli/cli.h"
+#include "store/disk.h"
 
 static int open_like(struct invocation *call, struct error *err)
 {

@@ -3,8 +3,9 @@
 #include <stddef.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
+#include "base/nearest.h"
 #include "cli/cli.h"
+#include "store/disk.h"
 
 typedef int option_parser(struct invocation *call, const char *value, struct error *err);
 

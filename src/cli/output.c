@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "cli/cli.h"
+#include "store/disk.h"
 
 void say(const char *format, ...)
 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/shape.h"
-#include "codec/unpack.h"
+#include "store/unpack.h"
 
 /* What must be done to stored elements to get their values. */
 enum { FIX_SWAP = 1, FIX_CONJUGATE = 2, FIX_NEGATE = 4 };

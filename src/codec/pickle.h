@@ -3,7 +3,7 @@
  * (OrderedDict, set, torch.Size, bytes, a nested class's name) become that value. */
 #pragma once
 
-#include "base/file.h"
+#include "store/window.h"
 
 enum value_kind {
     VALUE_ABSENT,

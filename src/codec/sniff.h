@@ -1,7 +1,7 @@
 /* Tells from a file's first and last bytes what it is, or what happened to it. */
 #pragma once
 
-#include "base/file.h"
+#include "store/window.h"
 
 enum content { CONTENT_OTHER, CONTENT_ZIP, CONTENT_LEGACY_TORCH, CONTENT_PICKLE, CONTENT_SAFETENSORS };
 

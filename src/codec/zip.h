@@ -3,7 +3,7 @@
 
 #include "base/arena.h"
 #include "base/map.h"
-#include "codec/unpack.h"
+#include "store/unpack.h"
 
 struct zip_entry {
     const char *name;

@@ -1,9 +1,9 @@
 /* The safetensors exports: model.safetensors, optim.safetensors, and the hf/ folder that from_pretrained loads. */
 #include "base/checked.h"
-#include "base/disk.h"
 #include "codec/safetensors.h"
 #include "codec/sniff.h"
 #include "export/exporter.h"
+#include "store/disk.h"
 
 #define LARGEST_SHARD 5000000000ULL
 

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "format/format.h"
+#include "store/disk.h"
 
 enum { DEEPEST_RUN = 3 };
 

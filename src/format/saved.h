@@ -2,8 +2,8 @@
  * tensors made of pieces, or other values as JSON. Readers give no meaning to names; the catalog does. */
 #pragma once
 
-#include "base/fileset.h"
 #include "base/json.h"
+#include "store/fileset.h"
 #include "tensor/tensor.h"
 
 struct item {

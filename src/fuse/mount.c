@@ -8,9 +8,9 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "base/disk.h"
 #include "fuse/process.h"
 #include "fuse/server.h"
+#include "store/disk.h"
 
 static char complaint[512]; /* what libfuse has said while mounting, which it says in pieces */
 

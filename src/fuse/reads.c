@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "fuse/server.h"
 #include "fuse/stage.h"
+#include "store/disk.h"
 
 static void forget(struct server *server, fuse_ino_t number, uint64_t count)
 {

@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "codec/npy.h"
 #include "fuse/process.h"
+#include "store/disk.h"
 #include "tree/edit.h"
 
 struct stage {

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <stdio.h>
 
-#include "base/disk.h"
 #include "fuse/process.h"
 #include "fuse/server.h"
 #include "fuse/stage.h"
+#include "store/disk.h"
 #include "tree/edit.h"
 
 /* What rsync, safetensors, editors and scripts call a file that they will rename. */

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
+#include "store/disk.h"
 #include "tensor/cast.h"
 
 enum { BLOCK_BYTES = 1 << 20 };

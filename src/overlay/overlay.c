@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
+#include "store/disk.h"
 
 /* docs/state.md describes it. A rollback journal, not WAL, since homes are often on NFS. */
 static const char SCHEMA[] =

@@ -1,7 +1,7 @@
 /* XXH3-128, in hex as xxh128sum prints it. */
 #pragma once
 
-#include "base/fileset.h"
+#include "store/fileset.h"
 #include "tensor/region.h"
 
 enum { DIGEST_SIZE = 33 }; /* with the terminator */

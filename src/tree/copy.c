@@ -9,8 +9,8 @@
 #include <xxhash.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "base/lock.h"
+#include "store/disk.h"
 
 #define HIDDEN_NAME ".%.200s.tmp.ckptfs"
 

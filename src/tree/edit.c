@@ -1,7 +1,7 @@
 #include "tree/edit.h"
 
-#include "base/disk.h"
 #include "overlay/change.h"
+#include "store/disk.h"
 
 static int check_scene(const struct node *node, struct error *err)
 {

@@ -1,6 +1,7 @@
 #include "tree/tree.h"
 
 #include "base/checked.h"
+#include "base/nearest.h"
 
 static const char PROBLEMS[] = "problems.txt";
 /* What shells, git and desktops look for in any folder. */

@@ -1,6 +1,7 @@
 #include "view/spec.h"
 
 #include "base/checked.h"
+#include "base/nearest.h"
 #include "tensor/cast.h"
 
 enum { MOST_TERMS = 4096, MOST_CUTS = 8 };

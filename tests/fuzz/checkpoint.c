@@ -5,8 +5,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "base/disk.h"
 #include "input.h"
+#include "store/disk.h"
 #include "walk.h"
 
 static void link_folder(struct fileset *files, const char *folder, const char *into, const char *replaced,

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
+#include "store/disk.h"
 #include "tensor/region.h"
 
 struct window input_window(const uint8_t *data, size_t size)

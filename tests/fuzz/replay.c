@@ -1,8 +1,8 @@
 /* Stands in for libFuzzer: gives a target each file of a folder, and each of that file's first few prefixes. */
 #include <stdio.h>
 
-#include "base/fileset.h"
 #include "input.h"
+#include "store/fileset.h"
 
 int main(int count, char **words)
 {

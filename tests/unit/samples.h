@@ -1,10 +1,10 @@
 /* Inputs that several tests need, and the plain geometry that their references use. */
 #pragma once
 
-#include "base/file.h"
 #include "base/json.h"
 #include "base/shape.h"
 #include "check.h"
+#include "store/window.h"
 
 /* Up to five axes, now and then an empty one. */
 struct shape random_shape(int64_t longest);

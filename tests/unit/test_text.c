@@ -1,4 +1,5 @@
 /* Ordering, escaping and decoding text. */
+#include "base/nearest.h"
 #include "base/text.h"
 #include "check.h"
 

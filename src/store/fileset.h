@@ -2,9 +2,9 @@
  * the record by which an index knows that it is still current. Not for several threads at once. */
 #pragma once
 
-#include "base/file.h"
 #include "base/map.h"
 #include "base/text.h"
+#include "store/window.h"
 
 struct listing {
     const char *folder;     /* relative to the root; "" for the root itself */

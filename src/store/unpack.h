@@ -2,7 +2,7 @@
  * What was used longest ago is dropped when that grows large. Safe from any thread. */
 #pragma once
 
-#include "base/file.h"
+#include "store/window.h"
 
 enum packing { PACKING_NONE, PACKING_DEFLATE, PACKING_ZSTD };
 

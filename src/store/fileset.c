@@ -1,4 +1,4 @@
-#include "base/fileset.h"
+#include "store/fileset.h"
 
 #include <ctype.h>
 #include <dirent.h>

@@ -1,4 +1,4 @@
-#include "codec/unpack.h"
+#include "store/unpack.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -9,10 +9,10 @@
 #include <zstd.h>
 
 #include "base/checked.h"
-#include "base/disk.h"
 #include "base/limits.h"
 #include "base/lock.h"
 #include "base/map.h"
+#include "store/disk.h"
 
 enum { BLOCK_BYTES = 128 << 10, PAGE_BYTES = 4096, MOST_ENTRIES = 16384 };
 

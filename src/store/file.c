@@ -1,4 +1,4 @@
-#include "base/file.h"
+#include "store/file.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -19,76 +19,6 @@ static struct {
     struct file *newest, *oldest;
     size_t open, most;
 } cache = {.lock = LOCK_INITIALIZER(LOCK_DESCRIPTORS)};
-
-/* Rises with each call that waited and falls with each that did not. */
-static atomic_int slowness;
-static bool overlap_forbidden;
-enum { SLOW_NS = 1000000, SLOW_STEP = 32, SLOW_THRESHOLD = 64, SLOW_CEILING = 512 };
-
-/* A call also takes long when its thread is made to wait for a processor, which more reads would not help. */
-static bool was_preempted(void)
-{
-    static _Thread_local long seen;
-    struct rusage usage;
-    long before = seen;
-    seen = getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nivcsw : seen;
-    return seen != before;
-}
-
-static void note_duration(int64_t started, size_t bytes)
-{
-    int level = atomic_load_explicit(&slowness, memory_order_relaxed);
-    bool waited = monotonic_ns() - started > SLOW_NS + (int64_t)bytes; /* a nanosecond a byte is mere copying */
-    if (waited ? level < SLOW_CEILING && !was_preempted() : level > 0)
-        atomic_store_explicit(&slowness, level + (waited ? SLOW_STEP : -1), memory_order_relaxed);
-}
-
-bool storage_is_slow(void)
-{
-    return !overlap_forbidden && atomic_load_explicit(&slowness, memory_order_relaxed) > SLOW_THRESHOLD;
-}
-
-size_t storage_width(void)
-{
-    size_t cores = threads_count();
-    return overlap_forbidden ? 1 : storage_is_slow() && cores < IO_THREADS ? IO_THREADS : cores;
-}
-
-struct queue {
-    parallel_task *task;
-    void *context;
-    size_t count, width;
-    atomic_size_t next;
-};
-
-static int drain(void *context, size_t worker, size_t unused, struct error *err)
-{
-    (void)unused;
-    struct queue *queue = context;
-    for (size_t index; storage_width() <= queue->width && (index = queue->next++) < queue->count;) {
-        if (queue->task(queue->context, index, worker, err) < 0) {
-            queue->next = queue->count;
-            return -1;
-        }
-    }
-    return 0;
-}
-
-int storage_for(size_t count, parallel_task *task, void *context, struct error *err)
-{
-    struct queue queue = {task, context, count};
-    while (queue.next < count) {
-        queue.width = storage_width();
-        if (parallel_for(min_u64(queue.width, count - queue.next), queue.width, drain, &queue, err) < 0)
-            return -1;
-    }
-    return 0;
-}
-
-void storage_forbid_overlap(void)
-{
-    overlap_forbidden = true;
-}
 
 int64_t timespec_ns(struct timespec time)
 {
@@ -211,7 +141,7 @@ static int open_for_reading(const char *path)
     int fd = open(path, flags | O_NOATIME);
     if (fd < 0 && errno == EPERM)
         fd = open(path, flags);
-    note_duration(started, 0);
+    storage_note_call(started, 0);
     return fd;
 }
 
@@ -310,7 +240,7 @@ int file_read_pinned(struct file *file, uint64_t offset, struct iovec *vectors, 
             return fail_file(err, EIO, file->name, "is cut short at %" PRId64 " bytes; restore it from a copy",
                              file->stamp.size);
         size_t left = (size_t)got;
-        note_duration(started, left);
+        storage_note_call(started, left);
         offset += left;
         for (; count > 0 && left >= vectors->iov_len; vectors++, count--)
             left -= vectors->iov_len;
@@ -319,86 +249,5 @@ int file_read_pinned(struct file *file, uint64_t offset, struct iovec *vectors, 
             vectors->iov_len -= left;
         }
     }
-    return 0;
-}
-
-struct window window_whole(struct file *file)
-{
-    return (struct window){file, 0, (uint64_t)max_i64(file->stamp.size, 0)};
-}
-
-bool window_part(struct window whole, uint64_t offset, uint64_t length, struct window *part)
-{
-    *part = (struct window){whole.file, whole.offset + offset, length};
-    return range_fits(offset, length, whole.length);
-}
-
-static int read_range(struct file *file, uint64_t offset, void *bytes, size_t length, struct error *err)
-{
-    return file_pin(file, err) < 0
-               ? -1
-               : file_unpin(file, file_read_pinned(file, offset, &(struct iovec){bytes, length}, 1, err), err);
-}
-
-enum { GLANCE_BYTES = 1024 };
-
-struct glance {
-    uint64_t serial, start, length;
-    char bytes[GLANCE_BYTES];
-};
-
-static bool glance_has(const struct glance *glance, const struct file *file, uint64_t position, size_t length)
-{
-    return glance->serial == file->serial && position >= glance->start &&
-           range_fits(position - glance->start, length, glance->length);
-}
-
-/* Opening an item takes six tiny reads, at its two ends. Each thread keeps what lay around its last two. */
-static int read_small(struct window window, uint64_t position, void *bytes, size_t length, struct error *err)
-{
-    static _Thread_local struct glance glances[2];
-    static _Thread_local bool newest;
-    struct file *file = window.file;
-    if (!glance_has(&glances[newest], file, position, length))
-        newest = !newest;
-    struct glance *glance = &glances[newest];
-    if (!glance_has(glance, file, position, length)) {
-        glance->serial = 0;
-        glance->start = min_u64(position, window.offset + window.length - min_u64(window.length, GLANCE_BYTES));
-        glance->length = min_u64(GLANCE_BYTES, (uint64_t)file->stamp.size - glance->start);
-        if (read_range(file, glance->start, glance->bytes, glance->length, err) < 0)
-            return -1;
-        glance->serial = file->serial;
-    }
-    memcpy(bytes, glance->bytes + (position - glance->start), length);
-    return 0;
-}
-
-int window_read(struct window window, uint64_t offset, void *bytes, size_t length, struct error *err)
-{
-    struct file *file = window.file;
-    if (file_check(file, err) < 0)
-        return -1;
-    if (!range_fits(offset, length, window.length))
-        return fail_file(err, EIO, file->name, "is cut short or damaged: a record runs past its end");
-    if (length && length <= GLANCE_BYTES && !file->adopted &&
-        range_fits(window.offset, window.length, (uint64_t)file->stamp.size))
-        return read_small(window, window.offset + offset, bytes, length, err);
-    return read_range(file, window.offset + offset, bytes, length, err);
-}
-
-int window_read_afresh(struct window window, uint64_t offset, void *bytes, size_t length, struct error *err)
-{
-    return read_range(window.file, window.offset + offset, bytes, length, err);
-}
-
-int window_read_text(struct window window, struct buffer *text, struct error *err)
-{
-    if (window.length > MAX_TEXT_BYTES)
-        return fail_file(err, EFBIG, window.file->name, "is larger than the limit of %" PRIu64 " MiB for a text file",
-                         MAX_TEXT_BYTES / MiB);
-    if (window_read(window, 0, buffer_extend(text, window.length), window.length, err) < 0)
-        return -1;
-    text_decode(text);
     return 0;
 }
