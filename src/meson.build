@@ -25,7 +25,7 @@ core_sources = files(
   'export/dcp.c', 'export/dcp_keys.c', 'export/dcp_metadata.c', 'export/export.c', 'export/form.c',
   'export/state_dict.c', 'export/structures.c', 'export/torch_file.c', 'export/universal.c', 'export/vfile.c',
   'export/weights.c',
-  'tree/checkpoint.c', 'tree/copy.c', 'tree/describe.c', 'tree/edit.c', 'tree/reader.c', 'tree/scene.c',
+  'tree/attributes.c', 'tree/checkpoint.c', 'tree/copy.c', 'tree/describe.c', 'tree/edit.c', 'tree/reader.c', 'tree/scene.c',
   'tree/steps.c', 'tree/tree.c',
 )
 
