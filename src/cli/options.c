@@ -1,6 +1,8 @@
 /* The options of all commands, in one table that also gives their help and their -o spellings. */
+#include <getopt.h>
 #include <math.h>
 #include <stddef.h>
+#include <stdio.h>
 
 #include "base/checked.h"
 #include "base/nearest.h"
@@ -158,15 +160,16 @@ static option_parser parse_mount_options;
 #define FIELD(name) .field = offsetof(struct invocation, name)
 
 /* Without a parser, an option sets its field: a bool, or if it takes a value, a string. */
-static const struct option {
+static const struct option_row {
     const char *name, *value;
     unsigned takers; /* 0 for all */
     const char *help;
     option_parser *parse;
     size_t field;
+    const char *alias; /* Another spelling, which the help does not show. */
 } OPTIONS[] = {
     {"--json", NULL, TAKES_JSON, "print JSON", FIELD(json)},
-    {"-f", NULL, TAKES_MOUNT, "stay in the foreground", FIELD(foreground)},
+    {"-f", NULL, TAKES_MOUNT, "stay in the foreground", FIELD(foreground), .alias = "--foreground"},
     {"-o", "OPTIONS", TAKES_MOUNT,
      "FUSE options (ro, allow_other, auto_unmount) and any option here, without its dashes", parse_mount_options},
     {"--allow-overwrite", NULL, TAKES_MOUNT, "let writes replace saved tensors, in the overlay",
@@ -203,23 +206,23 @@ static const struct option {
     {"--hf-assets", "DIR", 0, "where export/hf takes config.json and the tokenizer from", parse_assets},
     {"--threads", "N", 0, "threads to use (default: every core)", parse_threads},
     {"--no-readahead", NULL, 0, "one read at a time, even on slow storage", parse_no_readahead},
-    {"--help", NULL, 0, "show this", FIELD(help)},
+    {"--help", NULL, 0, "show this", FIELD(help), .alias = "-h"},
 };
 
-static bool is_taken(const struct option *option, unsigned takes)
+static bool is_taken(const struct option_row *option, unsigned takes)
 {
     return !option->takers || option->takers & takes;
 }
 
-static const struct option *find_option(const char *name)
+static const struct option_row *find_option(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
-        if (text_is(OPTIONS[i].name, text_is(name, "-h") ? "--help" : text_is(name, "--foreground") ? "-f" : name))
+        if (text_is(OPTIONS[i].name, name) || text_is(OPTIONS[i].alias, name))
             return &OPTIONS[i];
     return NULL;
 }
 
-static int apply(struct invocation *call, const struct option *option, const char *value, struct error *err)
+static int apply(struct invocation *call, const struct option_row *option, const char *value, struct error *err)
 {
     if (!option->value != !value)
         return option->value ? fail(err, EINVAL, "%s needs a value: %s %s", option->name, option->name, option->value)
@@ -243,7 +246,7 @@ static int parse_mount_options(struct invocation *call, const char *value, struc
         char *name = arena_format(&call->arena, "--%.*s", (int)strcspn(word, "="), word);
         for (char *at = name; (at = strchr(at, '_'));)
             *at = '-';
-        const struct option *option = find_option(name);
+        const struct option_row *option = find_option(name);
         if (option && is_taken(option, TAKES_MOUNT)) {
             if (apply(call, option, strchr(word, '=') ? strchr(word, '=') + 1 : NULL, err) < 0)
                 return -1;
@@ -267,35 +270,66 @@ static int unknown_option(const struct invocation *call, const char *name, struc
                 call->command->name);
 }
 
+/* What getopt_long needs to know of one command's options. A row may have two spellings. */
+struct spellings {
+    char letters[sizeof "-:" + 2 * COUNT_OF(OPTIONS) * sizeof "x::"];
+    struct option words[2 * COUNT_OF(OPTIONS) + 1];
+    size_t word_count;
+};
+
+/* An option that takes no value is declared with an optional one, so that apply() can refuse it by name. */
+static void add_spelling(struct spellings *spellings, const char *name, bool takes_value)
+{
+    if (text_after(name, "--")) {
+        spellings->words[spellings->word_count++] =
+            (struct option){.name = name + 2, .has_arg = takes_value ? required_argument : optional_argument};
+    } else if (name) {
+        size_t used = strlen(spellings->letters);
+        snprintf(spellings->letters + used, sizeof spellings->letters - used, "%c%s", name[1],
+                 takes_value ? ":" : "::");
+    }
+}
+
 int options_parse(struct invocation *call, int count, char **words, struct error *err)
 {
-    bool only_operands = false;
-    for (int i = 0; i < count; i++) {
-        const char *word = words[i];
-        if (only_operands || word[0] != '-' || !word[1]) {
+    enum { OPERAND = 1, NO_VALUE = ':', UNKNOWN = '?' };
+    struct spellings spellings = {.letters = "-:"}; /* Operands come in order, and getopt_long prints nothing. */
+    for (const struct option_row *option = OPTIONS; option < OPTIONS + COUNT_OF(OPTIONS); option++) {
+        if (is_taken(option, call->command->takes)) {
+            add_spelling(&spellings, option->name, option->value);
+            add_spelling(&spellings, option->alias, option->value);
+        }
+    }
+    char **arguments = arena_alloc(&call->arena, (size_t)count + 2, sizeof *arguments);
+    arguments[0] = arena_strdup(&call->arena, call->command->name);
+    memcpy(arguments + 1, words, (size_t)count * sizeof *words);
+    optind = 0;
+    for (int at = 1, found; (found = getopt_long(count + 1, arguments, spellings.letters, spellings.words, NULL)) != -1;
+         at = optind) {
+        const char *word = arguments[at];
+        if (found == OPERAND) {
             vec_push(&call->operands, word);
             continue;
         }
-        if ((only_operands = text_is(word, "--")))
-            continue;
-        size_t length = word[1] == '-' ? strcspn(word, "=") : 2;
-        const char *name = arena_strndup(&call->arena, word, length),
-                   *value = !word[length] ? NULL : word + length + (word[1] == '-');
-        const struct option *option = find_option(name);
+        /* The row is found by its whole name. An abbreviation is refused, since a later option could change its
+         * meaning. */
+        bool is_long = word[1] == '-';
+        const char *name = arena_strndup(&call->arena, word, is_long ? strcspn(word, "=") : 2);
+        const struct option_row *option = found == UNKNOWN ? NULL : find_option(name);
         if (!option || !is_taken(option, call->command->takes))
-            return unknown_option(call, word[1] == '-' ? name : word, err);
-        if (option->value && !value && i + 1 < count)
-            value = words[++i];
-        if (apply(call, option, value, err) < 0)
+            return unknown_option(call, is_long ? name : word, err);
+        if (apply(call, option, found == NO_VALUE ? NULL : optarg, err) < 0)
             return -1;
     }
+    for (int at = optind; at <= count; at++) /* These follow "--". */
+        vec_push(&call->operands, arguments[at]);
     return 0;
 }
 
 void options_describe(unsigned takes, struct buffer *out)
 {
     for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
-        const struct option *option = &OPTIONS[i];
+        const struct option_row *option = &OPTIONS[i];
         if (takes ? option->takers & takes : !option->takers)
             buffer_printf(out, "  %s %-*s %s\n", option->name, 21 - (int)strlen(option->name),
                           option->value ? option->value : "", option->help);
