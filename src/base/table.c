@@ -70,6 +70,26 @@ static size_t characters(const char *text)
     return count;
 }
 
+static bool is_number(const char *text)
+{
+    char *end;
+    (void)strtod(text, &end);
+    return !*end;
+}
+
+/* Readers of TSV take a leading quote as the start of a quoted field, and spreadsheets take =, +, - or @ as the start
+ * of a formula. Such a character is percent-encoded, unless the cell is just a number or a dash. */
+static void write_tsv_cell(struct buffer *out, const char *cell)
+{
+    size_t spaces = strspn(cell, " ");
+    char first = cell[spaces];
+    if (first && strchr("\"=+-@", first) && !text_is(cell, "-") && !is_number(cell)) {
+        buffer_printf(out, "%.*s%%%02X", (int)spaces, cell, first);
+        cell += spaces + 1;
+    }
+    buffer_puts(out, cell);
+}
+
 void table_write(const struct table *table, enum table_style style, struct buffer *out)
 {
     if (style == TABLE_JSON) {
@@ -88,7 +108,10 @@ void table_write(const struct table *table, enum table_style style, struct buffe
         size_t padding = style == TABLE_ALIGNED ? widths[column] - characters(cell) : 0;
         bool right = table->columns[column].type == COLUMN_NUMBER, last = column + 1 == table->width;
         buffer_fill(out, ' ', right ? padding : 0);
-        buffer_puts(out, cell);
+        if (style == TABLE_TSV)
+            write_tsv_cell(out, cell);
+        else
+            buffer_puts(out, cell);
         buffer_fill(out, ' ', right || last ? 0 : padding);
         buffer_puts(out, last ? "\n" : style == TABLE_TSV ? "\t" : "  ");
     }
