@@ -2,8 +2,9 @@
 core_sources = files(
   'base/arena.c', 'base/buffer.c', 'base/database.c', 'base/dtype.c', 'base/error.c', 'base/json.c', 'base/lock.c',
   'base/map.c', 'base/memory.c', 'base/nearest.c', 'base/problems.c', 'base/shape.c', 'base/slabs.c', 'base/table.c',
-  'base/text.c', 'base/threads.c', 'base/unicode.c',
-  'store/disk.c', 'store/file.c', 'store/fileset.c', 'store/storage.c', 'store/unpack.c', 'store/window.c',
+  'base/text.c', 'base/threads.c', 'base/unicode.c', 'base/unwind.c',
+  'store/descriptors.c', 'store/disk.c', 'store/file.c', 'store/fileset.c', 'store/storage.c', 'store/unpack.c',
+  'store/watch.c', 'store/window.c',
   'codec/array.c', 'codec/npy.c', 'codec/pickle_json.c', 'codec/pickle_parse.c', 'codec/pickle_value.c',
   'codec/pickle_write.c', 'codec/safetensors.c', 'codec/sniff.c', 'codec/torchsave.c',
   'codec/zip.c',

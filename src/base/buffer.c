@@ -7,8 +7,9 @@
 char *buffer_extend(struct buffer *buffer, size_t size)
 {
     if (size >= buffer->capacity - buffer->length) { /* always leave room for the terminator */
-        buffer->capacity = buffer->length + buffer->length / 2 + size + 64;
-        buffer->data = xrealloc(buffer->data, buffer->capacity, 1);
+        size_t capacity = buffer->length + buffer->length / 2 + size + 64;
+        buffer->data = xrealloc(buffer->data, capacity, 1);
+        buffer->capacity = capacity;
     }
     buffer->length += size;
     return buffer->data + buffer->length - size;

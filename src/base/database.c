@@ -7,8 +7,11 @@
 
 enum { BUSY_MS = 60000 };
 
+/* SQLite has returned by now, so a jump does not pass through it. */
 static bool note(struct database *db, int rc)
 {
+    if ((rc & 0xff) == SQLITE_NOMEM || rc == SQLITE_IOERR_NOMEM)
+        out_of_memory();
     if (rc != SQLITE_OK && rc != SQLITE_ROW && rc != SQLITE_DONE && !db->failure) {
         db->failure = rc;
         snprintf(db->message, sizeof db->message, "%s", sqlite3_errmsg(db->handle));
@@ -22,16 +25,17 @@ int database_open(struct database *db, const char *path, int flags, struct error
     /* mknod, since closing a descriptor of our own would drop the locks that this process holds on the file. */
     if (flags & SQLITE_OPEN_CREATE && *path == '/')
         (void)mknod(path, S_IFREG | 0600, 0);
-    if (note(db, sqlite3_open_v2(path, &db->handle, flags | SQLITE_OPEN_NOMUTEX, NULL)))
+    if (note(db, sqlite3_open_v2(path, &db->handle, flags | SQLITE_OPEN_NOMUTEX, NULL))) {
         sqlite3_busy_timeout(db->handle, BUSY_MS);
+        note(db, sqlite3_prepare_v2(db->handle, "ROLLBACK", -1, &db->rollback, NULL));
+    }
     return database_check(db, err);
 }
 
 void database_close(struct database *db)
 {
-    vec_each (statement, &db->prepared)
-        sqlite3_finalize(*statement);
-    vec_free(&db->prepared);
+    for (sqlite3_stmt *statement; db->handle && (statement = sqlite3_next_stmt(db->handle, NULL));)
+        sqlite3_finalize(statement);
     map_free(&db->statements);
     sqlite3_close(db->handle);
     free(db->path);
@@ -48,6 +52,19 @@ int database_check(struct database *db, struct error *err)
     return fail(err, code, "%s: %s", db->path, db->message);
 }
 
+void database_abandon(struct database *db)
+{
+    db->failure = 0;
+    if (!db->handle)
+        return;
+    for (sqlite3_stmt *statement = NULL; (statement = sqlite3_next_stmt(db->handle, statement));)
+        sqlite3_reset(statement);
+    if (db->rollback && !sqlite3_get_autocommit(db->handle)) {
+        sqlite3_step(db->rollback);
+        sqlite3_reset(db->rollback);
+    }
+}
+
 void database_script(struct database *db, const char *sql)
 {
     if (!db->failure)
@@ -61,8 +78,8 @@ static sqlite3_stmt *prepare(struct database *db, const char *sql, const char *t
         if (db->failure || !note(db, sqlite3_prepare_v2(db->handle, sql, -1, &statement, NULL)))
             return NULL;
         map_put(&db->statements, sql, statement);
-        vec_push(&db->prepared, statement);
     }
+    sqlite3_reset(statement); /* Its last use may have been abandoned for lack of memory. */
     for (int i = 0; types[i]; i++) {
         if (types[i] == 'i') {
             note(db, sqlite3_bind_int64(statement, i + 1, va_arg(values, int64_t)));
@@ -111,4 +128,12 @@ int64_t database_number(struct database *db, const char *sql)
     int64_t number = database_next(db, rows) ? column_int(rows, 0) : 0;
     sqlite3_reset(rows);
     return number;
+}
+
+const char *column_text(sqlite3_stmt *rows, int column)
+{
+    const char *text = (const char *)sqlite3_column_text(rows, column);
+    if (!text && sqlite3_errcode(sqlite3_db_handle(rows)) == SQLITE_NOMEM)
+        out_of_memory();
+    return text;
 }

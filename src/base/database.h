@@ -12,9 +12,9 @@
 struct database {
     sqlite3 *handle;
     char *path;
-    struct map statements; /* by their SQL, which must be a literal */
-    VEC(sqlite3_stmt *) prepared;
-    int failure; /* an SQLite result code */
+    struct map statements;  /* by their SQL, which must be a literal */
+    sqlite3_stmt *rollback; /* It is prepared early, since it is needed when there is no memory. */
+    int failure;            /* an SQLite result code */
     char message[256];
 };
 
@@ -23,6 +23,8 @@ int database_open(struct database *db, const char *path, int flags, struct error
 void database_close(struct database *db);
 /* Reports the failure that has stuck, if any, and clears it. */
 int database_check(struct database *db, struct error *err);
+/* Ends every query, rolls back an open transaction, and forgets any failure. It suits an undo (see unwind.h). */
+void database_abandon(struct database *db);
 
 /* Several statements without values. */
 void database_script(struct database *db, const char *sql);
@@ -34,10 +36,8 @@ bool database_next(struct database *db, sqlite3_stmt *rows);
 /* The first column of the first row, or 0. */
 int64_t database_number(struct database *db, const char *sql);
 
-static inline const char *column_text(sqlite3_stmt *rows, int column)
-{
-    return (const char *)sqlite3_column_text(rows, column);
-}
+/* NULL only for an SQL NULL. */
+const char *column_text(sqlite3_stmt *rows, int column);
 
 static inline int64_t column_int(sqlite3_stmt *rows, int column)
 {

@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <stddef.h>
 
+#include "base/unwind.h"
+
 enum { MOST_HELD = 32 };
 
 /* The locks that this thread holds, in the order in which it took them. */
@@ -21,10 +23,24 @@ __attribute__((unused)) static bool keeps_order(const struct lock *lock, const s
     return true;
 }
 
+static void unlock(void *thing)
+{
+    struct lock *lock = thing;
+    size_t after = held.count;
+    while (after > 0 && held.at[after - 1] != lock)
+        after--;
+    assert(after > 0);
+    for (; after < held.count; after++)
+        held.at[after - 1] = held.at[after];
+    held.count--;
+    pthread_mutex_unlock(&lock->mutex);
+}
+
 static void note_taken(struct lock *lock)
 {
     assert(lock->rank != LOCK_UNRANKED && held.count < MOST_HELD);
     held.at[held.count++] = lock;
+    unwind_push(unlock, lock);
 }
 
 void lock_init(struct lock *lock, enum lock_rank rank)
@@ -55,14 +71,8 @@ bool lock_try(struct lock *lock)
 
 void lock_release(struct lock *lock)
 {
-    size_t after = held.count;
-    while (after > 0 && held.at[after - 1] != lock)
-        after--;
-    assert(after > 0);
-    for (; after < held.count; after++)
-        held.at[after - 1] = held.at[after];
-    held.count--;
-    pthread_mutex_unlock(&lock->mutex);
+    unwind_pop(unlock, lock);
+    unlock(lock);
 }
 
 void lock_wait(struct lock *lock, pthread_cond_t *condition)

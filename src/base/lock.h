@@ -1,5 +1,6 @@
 /* Mutexes with one order for the whole program. A thread may wait only for a lock that ranks after every lock that it
- * holds, which rules out a deadlock among them. Each lock_take asserts this. */
+ * holds, which rules out a deadlock among them. Each lock_take asserts this. A lock is also released
+ * when memory runs out (see unwind.h). */
 #pragma once
 
 #include <pthread.h>
@@ -26,6 +27,7 @@ enum lock_rank {
     LOCK_UNPACK_CACHE,  /* The table of what that file holds. */
     LOCK_PROBLEMS,      /* A list of problems. */
     LOCK_DESCRIPTORS,   /* The cache of open files. */
+    LOCK_WATCHES,       /* The watches for writes to files. */
     LOCK_SLABS,         /* The spare read buffers. */
     LOCK_LOOP,          /* One parallel_for. */
     LOCK_POOL,          /* The queue of the thread pool. */

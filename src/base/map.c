@@ -30,8 +30,9 @@ static struct map_slot *find_slot(const struct map *map, const void *scope, cons
 static void grow(struct map *map)
 {
     struct map old = *map;
-    map->capacity = old.capacity ? old.capacity * 2 : 16;
-    map->slots = xcalloc(map->capacity, sizeof *map->slots);
+    size_t capacity = old.capacity ? old.capacity * 2 : 16;
+    map->slots = xcalloc(capacity, sizeof *map->slots);
+    map->capacity = capacity;
     for (size_t i = 0; i < old.capacity; i++)
         if (old.slots[i].key)
             *find_slot(map, old.slots[i].scope, old.slots[i].key, old.slots[i].hash) = old.slots[i];

@@ -5,13 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
-
-void out_of_memory(void)
-{
-    fputs("ckptfs: out of memory; raise the memory limit (ulimit -v) or use a larger machine\n", stderr);
-    _exit(2);
-}
 
 static void *present(void *memory)
 {
@@ -67,6 +60,8 @@ char *xformat(const char *format, ...)
 
 void *vec_grow(void *at, size_t *capacity, size_t size)
 {
-    *capacity = *capacity ? *capacity * 2 : 4;
-    return xrealloc(at, *capacity, size);
+    size_t wanted = *capacity ? *capacity * 2 : 4;
+    void *grown = xrealloc(at, wanted, size);
+    *capacity = wanted;
+    return grown;
 }

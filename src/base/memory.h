@@ -1,14 +1,14 @@
 /* Allocation that never returns NULL, and growing arrays. Sizes taken from a file are checked against limits.h
- * first, so running out of memory is the machine's fault: the process says so and exits with status 2. */
+ * first, so running out of memory is the machine's fault: the allocation then jumps, as unwind.h describes.
+ * A vector, buffer, map or arena that fails to grow stays as it was. */
 #pragma once
 
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "base/unwind.h"
 
 #define NEVER_NULL __attribute__((returns_nonnull, warn_unused_result))
 
-_Noreturn void out_of_memory(void);
 void *xmalloc(size_t size) NEVER_NULL;
 void *xcalloc(size_t count, size_t size) NEVER_NULL;
 void *xrealloc(void *old, size_t count, size_t size) NEVER_NULL;

@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <sys/queue.h>
 #include <time.h>
 
 #include "base/checked.h"
@@ -14,15 +15,16 @@ enum { STACK_BYTES = 1 << 20 };
 struct job {
     void (*run)(void *);
     void *argument;
-    struct job *next;
+    STAILQ_ENTRY(job) link;
 };
 
 static struct {
     struct lock lock;
     pthread_cond_t wake;
-    struct job *first, *last;
+    STAILQ_HEAD(, job) jobs;
     size_t threads, idle, queued;
-} pool = {.lock = LOCK_INITIALIZER(LOCK_POOL), .wake = PTHREAD_COND_INITIALIZER};
+} pool = {
+    .lock = LOCK_INITIALIZER(LOCK_POOL), .wake = PTHREAD_COND_INITIALIZER, .jobs = STAILQ_HEAD_INITIALIZER(pool.jobs)};
 
 static atomic_size_t chosen_count;
 
@@ -40,19 +42,28 @@ void threads_set_count(size_t count)
     chosen_count = min_u64(count, MOST_THREADS);
 }
 
+static int run_job(void *context, struct error *err)
+{
+    (void)err;
+    const struct job *job = context;
+    job->run(job->argument);
+    return 0;
+}
+
 static void *serve(void *unused)
 {
     lock_take(&pool.lock);
     for (;;) {
         pool.idle++;
-        while (!pool.first)
+        while (STAILQ_EMPTY(&pool.jobs))
             lock_wait(&pool.lock, &pool.wake);
         pool.idle--;
         pool.queued--;
-        struct job *job = pool.first;
-        pool.first = job->next;
+        struct job *job = STAILQ_FIRST(&pool.jobs);
+        STAILQ_REMOVE_HEAD(&pool.jobs, link);
         lock_release(&pool.lock);
-        job->run(job->argument);
+        struct error unheard;
+        memory_guard(run_job, job, &unheard);
         free(job);
         lock_take(&pool.lock);
     }
@@ -79,12 +90,11 @@ int threads_submit(void (*run)(void *), void *argument)
     lock_take(&pool.lock);
     if (pool.queued >= pool.idle && pool.threads < (size_t)max_i64(2 * IO_THREADS, (int64_t)threads_count()))
         add_thread();
-    bool served = pool.threads > 0;
+    struct job *job = pool.threads > 0 ? malloc(sizeof *job) : NULL;
+    bool served = job != NULL;
     if (served) {
-        struct job *job = xmalloc(sizeof *job);
         *job = (struct job){.run = run, .argument = argument};
-        *(pool.first ? &pool.last->next : &pool.first) = job;
-        pool.last = job;
+        STAILQ_INSERT_TAIL(&pool.jobs, job, link);
         pool.queued++;
         pthread_cond_signal(&pool.wake);
     }
@@ -101,7 +111,19 @@ struct loop {
     void *context;
     size_t count, next, running, workers, holders, failed_index;
     struct error err;
+    bool out_of_memory;
 };
+
+struct call {
+    const struct loop *loop;
+    size_t index, worker;
+};
+
+static int call_task(void *context, struct error *err)
+{
+    const struct call *call = context;
+    return call->loop->task(call->loop->context, call->index, call->worker, err) < 0 ? -1 : 0;
+}
 
 static void work_locked(struct loop *loop)
 {
@@ -111,9 +133,10 @@ static void work_locked(struct loop *loop)
         struct error err;
         loop->running++;
         lock_release(&loop->lock);
-        int rc = loop->task(loop->context, index, worker, &err);
+        int rc = memory_guard(call_task, &(struct call){.loop = loop, .index = index, .worker = worker}, &err);
         lock_take(&loop->lock);
         loop->running--;
+        loop->out_of_memory |= rc == OUT_OF_MEMORY;
         if (rc < 0 && index < loop->failed_index) {
             loop->failed_index = index;
             loop->err = err;
@@ -162,7 +185,10 @@ int parallel_for(size_t count, size_t width, parallel_task *task, void *context,
     int rc = loop->failed_index == SIZE_MAX ? 0 : -1;
     if (rc < 0)
         *err = loop->err;
+    bool exhausted = loop->out_of_memory;
     leave_locked(loop);
+    if (exhausted)
+        out_of_memory();
     return rc;
 }
 

@@ -19,10 +19,12 @@ void threads_set_count(size_t count);
 typedef int parallel_task(void *context, size_t index, size_t worker, struct error *err);
 
 /* Runs tasks 0 to count - 1, started in order, on up to `width` threads of which the caller's is one.
- * Starts no more after a failure, and reports that of the lowest index. May be nested. */
+ * Starts no more after a failure, and reports that of the lowest index. May be nested. If a task runs out of
+ * memory, the others finish first, and then the caller's thread jumps as if its own allocation had failed. */
 int parallel_for(size_t count, size_t width, parallel_task *task, void *context, struct error *err);
 
-/* Runs a function on the pool and does not wait for it. Negative if no thread can be had. */
+/* Runs a function on the pool and does not wait for it. Negative if no thread can be had. If the function
+ * runs out of memory it just ends, so one that has a result to deliver uses memory_guard or unwind_push. */
 int threads_submit(void (*run)(void *), void *argument);
 
 /* How far long work has come, for another thread to show. */

@@ -353,7 +353,7 @@ int catalog_fingerprint(struct catalog *catalog, const strings *names, char dige
         return -1;
     vec_each (name, names) { /* a live mount must not take the fingerprint of a newer save for that of its own */
         struct file *file = map_get(&catalog->files.files_by_name, *name);
-        if (file && file->stamp.size >= 0 && !file_is_as_stamped(file))
+        if (file && file->stamp.size >= 0 && !file_is_unchanged(file))
             return fail(err, ESTALE, "%s/%s: has changed since it was opened; mount it again", catalog->files.root,
                         *name);
     }

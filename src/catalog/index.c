@@ -69,9 +69,9 @@ uint64_t index_seal(struct database *db)
 
 static void write_files(struct database *db, const struct fileset *files, bool *durable)
 {
+    *durable = !fileset_had_io_error(files);
     vec_each (each, &files->files) {
         const struct file *file = *each;
-        *durable &= !file->faltered;
         database_run(db, "INSERT INTO files VALUES(?,?,?,?,?,?,?)", "isiiisi", (int64_t)file->number, file->name,
                      file->stamp.size, file->stamp.mtime_ns, file->stamp.ctime_ns, (const char *)file->fault,
                      (int64_t)(file->vital || text_has_suffix(file->name, ".metadata")));

@@ -1,6 +1,7 @@
 #include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/checked.h"
 #include "base/nearest.h"
@@ -103,9 +104,24 @@ static int dispatch(struct invocation *call, int count, char **words, struct err
                                                                           : unknown_command(first, err);
 }
 
+struct command_line {
+    int count;
+    char **words;
+};
+
+static int run_command_line(void *context, struct error *err)
+{
+    const struct command_line *line = context;
+    struct invocation call = {0};
+    int rc = dispatch(&call, line->count, line->words, err);
+    invocation_free(&call);
+    if (rc < 0)
+        say("%s", err->text);
+    return rc < 0 ? EXIT_TROUBLE : rc;
+}
+
 int main(int count, char **words)
 {
-    struct invocation call = {0};
     struct error err;
     json_set_alloc_funcs(xmalloc, free);
     signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails as on a full disk */
@@ -113,9 +129,9 @@ int main(int count, char **words)
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
     mallopt(M_ARENA_MAX, 2);
-    int rc = dispatch(&call, count - 1, words + 1, &err);
-    if (rc < 0)
-        say("%s", err.text);
-    invocation_free(&call);
-    return rc < 0 ? EXIT_TROUBLE : rc;
+    int status = memory_guard(run_command_line, &(struct command_line){.count = count - 1, .words = words + 1}, &err);
+    if (status != OUT_OF_MEMORY)
+        return status;
+    fprintf(stderr, "ckptfs: %s\n", err.text); /* Unlike say(), this needs no memory. */
+    _exit(EXIT_TROUBLE);                       /* Threads that were reading ahead may still be running. */
 }

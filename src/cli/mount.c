@@ -6,6 +6,7 @@
 
 #include "cli/cli.h"
 #include "store/disk.h"
+#include "store/watch.h"
 
 static int check_point(const char *point, struct error *err)
 {
@@ -68,6 +69,7 @@ static void detach(void *context)
 
 static int serve(struct invocation *call, struct error *err)
 {
+    watches_enable();
     char *point = path_resolve(call->operands.at[1]);
     struct tree *tree = check_point(point, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
     int rc = !tree ? -1 : check_apart(call, tree, point, err);

@@ -79,6 +79,8 @@ int disk_open_scratch(const char *folder, struct error *err)
 int disk_read_text(const char *path, struct buffer *text, struct error *err)
 {
     FILE *stream = fopen(path, "rbe");
+    if (!stream && errno == ENOMEM)
+        out_of_memory();
     if (!stream)
         return fail_errno(err, "%s", path);
     char block[16384];
@@ -104,6 +106,8 @@ char *path_parent(const char *path)
 char *path_resolve(const char *path)
 {
     char *resolved = realpath(path, NULL);
+    if (!resolved && errno == ENOMEM)
+        out_of_memory();
     if (resolved || text_is(path, ".") || text_is(path, "/") || !*path)
         return resolved ? resolved : xstrdup(path);
     char *parent = path_parent(path), *base = path_resolve(parent);

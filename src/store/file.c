@@ -1,24 +1,16 @@
 #include "store/file.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/resource.h>
+#include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/checked.h"
-#include "base/limits.h"
-#include "base/lock.h"
-#include "base/text.h"
-#include "base/threads.h"
+#include "store/watch.h"
 
-/* Open files that nobody has pinned, in order of use. */
-static struct {
-    struct lock lock;
-    struct file *newest, *oldest;
-    size_t open, most;
-} cache = {.lock = LOCK_INITIALIZER(LOCK_DESCRIPTORS)};
+enum { SAMPLE_BYTES = 4096 };
 
 int64_t timespec_ns(struct timespec time)
 {
@@ -38,25 +30,36 @@ static struct file *allocate(void)
     return file;
 }
 
+static void explain_absence(struct file *file, int cause)
+{
+    struct stat status;
+    if (cause == ENOMEM)
+        out_of_memory();
+    if (cause != EACCES && lstat(file->path, &status) == 0)
+        file_condemn(file, "is a dangling link; fetch what it points to");
+    else if (cause == ENOENT)
+        file_condemn(file, "is missing; restore it from a copy");
+    else
+        file_condemn(file, "cannot be opened: %s", strerror(cause));
+}
+
 struct file *file_new(const char *folder, const char *name)
 {
     struct file *file = allocate();
+    struct stat status;
     file->path = folder ? xformat("%s/%s", folder, name) : xstrdup(name);
     file->name = file->path + strlen(file->path) - strlen(name);
     file->fd = -1;
     file->stamp.size = -1;
-    if (stat(file->path, &file->seen) < 0) {
-        int cause = errno;
-        if (lstat(file->path, &file->seen) == 0)
-            file_condemn(file, "is a dangling link; fetch what it points to");
-        else if (cause == ENOENT)
-            file_condemn(file, "is missing; restore it from a copy");
-        else
-            file_condemn(file, "cannot be opened: %s", strerror(cause));
-    } else if (!S_ISREG(file->seen.st_mode)) {
+    if (stat(file->path, &status) < 0) {
+        explain_absence(file, errno);
+    } else if (!S_ISREG(status.st_mode)) {
         file_condemn(file, "is not a regular file");
     } else {
-        file->stamp = stamp_of(&file->seen);
+        file->watch = watch_start(file->path);
+        file->stamp = stamp_of(&status);
+        file->inode = status.st_ino;
+        file->accepted_ctime_ns = file->stamp.ctime_ns;
     }
     return file;
 }
@@ -64,39 +67,21 @@ struct file *file_new(const char *folder, const char *name)
 struct file *file_adopt(int fd, const char *name)
 {
     struct file *file = allocate();
+    struct stat status;
     file->name = file->path = xstrdup(name);
     file->fd = fd;
     file->adopted = true;
-    if (fstat(fd, &file->seen) == 0)
-        file->stamp = stamp_of(&file->seen);
+    if (fstat(fd, &status) == 0)
+        file->stamp = stamp_of(&status);
     return file;
-}
-
-static void leave_idle_list(struct file *file)
-{
-    *(file->newer ? &file->newer->older : &cache.newest) = file->older;
-    *(file->older ? &file->older->newer : &cache.oldest) = file->newer;
-    file->newer = file->older = NULL;
-}
-
-static int take_idle_descriptor(struct file *file)
-{
-    int fd = file->fd;
-    leave_idle_list(file);
-    file->fd = -1;
-    cache.open--;
-    return fd;
 }
 
 void file_free(struct file *file)
 {
     if (!file)
         return;
-    lock_take(&cache.lock);
-    int fd = file->fd >= 0 && !file->adopted ? take_idle_descriptor(file) : -1;
-    lock_release(&cache.lock);
-    if (fd >= 0)
-        close(fd);
+    descriptor_close(&file->descriptor);
+    watch_end(file->watch);
     free(file->fault);
     free(file->path);
     free(file);
@@ -128,96 +113,80 @@ int file_check(const struct file *file, struct error *err)
     return fault ? fail_file(err, EIO, file->name, "%s", fault) : 0;
 }
 
-static size_t descriptor_budget(void)
-{
-    struct rlimit limit;
-    return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? min_u64(limit.rlim_cur / 2, 4096) + 1 : 256;
-}
-
-static int open_for_reading(const char *path)
-{
-    const int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY; /* a FIFO put in its place must not block */
-    int64_t started = monotonic_ns();
-    int fd = open(path, flags | O_NOATIME);
-    if (fd < 0 && errno == EPERM)
-        fd = open(path, flags);
-    storage_note_call(started, 0);
-    return fd;
-}
-
 int file_pin(struct file *file, struct error *err)
 {
     if (file_check(file, err) < 0)
         return -1;
-    if (file->adopted)
+    int cause = file->adopted ? 0 : descriptor_pin(&file->descriptor, file->path);
+    if (!cause)
         return 0;
-    lock_take(&cache.lock);
-    bool is_open = file->fd >= 0;
-    if (is_open && file->pins++ == 0)
-        leave_idle_list(file);
-    lock_release(&cache.lock);
-    if (is_open)
-        return 0;
-
-    int fd = open_for_reading(file->path), spare = -1;
-    if (fd < 0)
-        file->faltered = true;
-    if (fd < 0 && errno == ENOENT)
+    file->faltered = true;
+    if (cause == ENOENT)
         return fail_file(err, EIO, file->name, "was deleted after the checkpoint was opened");
-    if (fd < 0)
-        return fail_file(err, errno, file->name, "cannot be opened: %s", strerror(errno));
-    lock_take(&cache.lock);
-    if (!cache.most)
-        cache.most = descriptor_budget();
-    if (file->fd >= 0) { /* another thread was quicker */
-        spare = fd;
-        if (file->pins == 0)
-            leave_idle_list(file);
-    } else {
-        file->fd = fd;
-        if (++cache.open > cache.most && cache.oldest)
-            spare = take_idle_descriptor(cache.oldest);
-    }
-    file->pins++;
-    lock_release(&cache.lock);
-    if (spare >= 0)
-        close(spare);
-    return 0;
+    return fail_file(err, cause, file->name, "cannot be opened: %s", strerror(cause));
 }
 
-/* A new ctime alone may hide a rewrite whose mtime was put back, so it needs an innocent explanation. */
-static bool still_the_same(struct stat *seen, const struct stat *now)
+/* The end of a read is sampled, since its start is more often a header that every save has alike. */
+static void take_sample(struct file *file, uint64_t offset, const char *bytes, size_t length)
 {
-    if (now->st_size != seen->st_size || timespec_ns(now->st_mtim) != timespec_ns(seen->st_mtim))
-        return false;
-    if (timespec_ns(now->st_ctim) == timespec_ns(seen->st_ctim))
-        return true;
-    bool explained = now->st_nlink != seen->st_nlink || now->st_mode != seen->st_mode || now->st_uid != seen->st_uid ||
-                     now->st_gid != seen->st_gid;
-    if (!explained || now->st_ino != seen->st_ino)
-        return false;
-    *seen = *now;
+    uint64_t number = atomic_fetch_add_explicit(&file->reads, 1, memory_order_relaxed) + 1;
+    if (number & (number - 1) || number >> READ_SAMPLES)
+        return;
+    struct read_sample *sample = &file->samples[__builtin_ctzll(number)];
+    size_t kept = min_u64(length, SAMPLE_BYTES);
+    sample->offset = offset + length - kept;
+    sample->digest = (uint32_t)XXH3_64bits(bytes + length - kept, kept);
+    sample->length = (uint32_t)kept;
+}
+
+static bool samples_are_intact(const struct file *file)
+{
+    char bytes[SAMPLE_BYTES];
+    for (const struct read_sample *sample = file->samples; sample < file->samples + READ_SAMPLES; sample++) {
+        uint32_t length = sample->length;
+        if (length && (pread(file->descriptor.fd, bytes, length, (off_t)sample->offset) != (ssize_t)length ||
+                       (uint32_t)XXH3_64bits(bytes, length) != sample->digest))
+            return false;
+    }
     return true;
+}
+
+/* The file must be pinned. */
+static bool has_first_contents(struct file *file, const struct stat *status)
+{
+    struct stamp now = stamp_of(status);
+    if (now.size != file->stamp.size || now.mtime_ns != file->stamp.mtime_ns)
+        return false;
+    if (now.ctime_ns == file->accepted_ctime_ns)
+        return true;
+    if (status->st_ino != file->inode || watch_saw_write(file->watch) || !samples_are_intact(file))
+        return false;
+    file->accepted_ctime_ns = now.ctime_ns;
+    return true;
+}
+
+bool file_is_unchanged(struct file *file)
+{
+    struct stat status;
+    if (file_is_as_stamped(file))
+        return true;
+    if (stat(file->path, &status) < 0 || descriptor_pin(&file->descriptor, file->path) != 0)
+        return false;
+    bool unchanged = has_first_contents(file, &status);
+    descriptor_unpin(&file->descriptor);
+    return unchanged;
 }
 
 int file_unpin(struct file *file, int rc, struct error *err)
 {
     if (file->adopted)
         return rc;
-    struct stat now;
-    bool known = fstat(file->fd, &now) == 0;
-    if (!known)
-        rc = fail_file(err, errno, file->name, "cannot be examined: %s", strerror(errno));
-    lock_take(&cache.lock);
-    bool changed = known && !still_the_same(&file->seen, &now);
-    if (changed && fstat(file->fd, &now) == 0) /* another thread may have accepted a newer state meanwhile */
-        changed = !still_the_same(&file->seen, &now);
-    if (--file->pins == 0) {
-        file->older = cache.newest;
-        *(cache.newest ? &cache.newest->newer : &cache.oldest) = file;
-        cache.newest = file;
-    }
-    lock_release(&cache.lock);
+    struct stat status;
+    int cause = fstat(file->descriptor.fd, &status) < 0 ? errno : 0;
+    bool changed = !cause && !has_first_contents(file, &status);
+    descriptor_unpin(&file->descriptor);
+    if (cause)
+        return fail_file(err, cause, file->name, "cannot be examined: %s", strerror(cause));
     if (!changed)
         return rc;
     file_condemn(file, "changed after the checkpoint was opened; mount it again to read the new contents");
@@ -226,10 +195,11 @@ int file_unpin(struct file *file, int rc, struct error *err)
 
 int file_read_pinned(struct file *file, uint64_t offset, struct iovec *vectors, int count, struct error *err)
 {
+    int fd = file->adopted ? file->fd : file->descriptor.fd;
     while (count > 0 && vectors->iov_len > 0) {
         int64_t started = monotonic_ns();
-        ssize_t got = count == 1 ? pread(file->fd, vectors->iov_base, vectors->iov_len, (off_t)offset)
-                                 : preadv(file->fd, vectors, count, (off_t)offset);
+        ssize_t got = count == 1 ? pread(fd, vectors->iov_base, vectors->iov_len, (off_t)offset)
+                                 : preadv(fd, vectors, count, (off_t)offset);
         if (got < 0 && errno == EINTR)
             continue;
         if (got < 0) {
@@ -241,6 +211,7 @@ int file_read_pinned(struct file *file, uint64_t offset, struct iovec *vectors, 
                              file->stamp.size);
         size_t left = (size_t)got;
         storage_note_call(started, left);
+        take_sample(file, offset, vectors->iov_base, min_u64(left, vectors->iov_len));
         offset += left;
         for (; count > 0 && left >= vectors->iov_len; vectors++, count--)
             left -= vectors->iov_len;

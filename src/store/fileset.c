@@ -5,6 +5,8 @@
 #include <fcntl.h>
 #include <xxhash.h>
 
+#include "store/disk.h"
+
 static const char *const LITTER[] = {
     ".", "..", "._*", ".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__", ".git*", ".cache", ".nfs*", NULL,
 };
@@ -37,6 +39,7 @@ void fileset_free(struct fileset *set)
     vec_free(&set->listings);
     map_free(&set->files_by_name);
     map_free(&set->listings_by_name);
+    map_free(&set->confined_folders);
     arena_free(&set->arena);
 }
 
@@ -70,13 +73,33 @@ static const char *respelt(struct fileset *set, const char *name)
     return NULL;
 }
 
+/* Whether the folder that holds a file is within the root once links are followed. */
+static bool folder_is_confined(struct fileset *set, const char *name)
+{
+    const char *slash = strrchr(name, '/');
+    if (!slash)
+        return true;
+    const char *folder = arena_strndup(&set->arena, name, (size_t)(slash - name));
+    if (map_get(&set->confined_folders, folder))
+        return true;
+    char *root = path_resolve(set->root), *resolved = path_resolve(fileset_join(set, set->root, folder));
+    bool confined = path_is_within(resolved, root);
+    free(resolved);
+    free(root);
+    if (confined)
+        map_put(&set->confined_folders, folder, folder);
+    return confined;
+}
+
 static struct file *new_file(struct fileset *set, const char *name)
 {
-    if (path_is_confined(name))
+    if (path_is_confined(name) && folder_is_confined(set, name))
         return file_new(set->root, name);
     struct file *file = file_adopt(-1, name);
     file->stamp.size = -1;
-    file_condemn(file, "lies outside the checkpoint, so it is not read");
+    file_condemn(file, "lies outside the checkpoint%s, so it is not read%s",
+                 path_is_confined(name) ? " in a linked folder" : "",
+                 path_is_confined(name) ? "; copy the folder in, or link each of its files (cp -rs)" : "");
     return file;
 }
 
@@ -116,6 +139,46 @@ static uint64_t digest_names(strings *names, uint64_t seed)
     return seed;
 }
 
+/* Returns an errno value, or 0. */
+static int read_names(struct fileset *set, DIR *stream, struct listing *listing)
+{
+    for (;;) {
+        errno = 0;
+        const struct dirent *entry = readdir(stream);
+        if (!entry)
+            return errno;
+        strings *names = is_folder(stream, entry) ? &listing->folders : &listing->files;
+        if (text_matches_any(entry->d_name, LITTER) || (names == &listing->files && name_is_temporary(entry->d_name)))
+            continue;
+        vec_push(names, arena_strdup(&set->arena, entry->d_name));
+    }
+}
+
+static void close_stream(void *stream)
+{
+    closedir(stream);
+}
+
+/* Returns an errno value, or 0 if the folder was listed or there is no such folder. */
+static int list_folder(struct fileset *set, struct listing *listing)
+{
+    struct stat status;
+    const char *path = fileset_join(set, set->root, listing->folder);
+    DIR *stream = opendir(path);
+    if (!stream) {
+        int cause = errno;
+        if (cause == ENOMEM)
+            out_of_memory();
+        bool is_absent = cause == ENOTDIR || cause == ENAMETOOLONG || (cause == ENOENT && lstat(path, &status) < 0);
+        return is_absent ? 0 : cause;
+    }
+    unwind_push(close_stream, stream);
+    int cause = read_names(set, stream, listing);
+    unwind_pop(close_stream, stream);
+    closedir(stream);
+    return cause;
+}
+
 const struct listing *fileset_list(struct fileset *set, const char *folder)
 {
     struct listing *listing = map_get(&set->listings_by_name, folder);
@@ -123,19 +186,34 @@ const struct listing *fileset_list(struct fileset *set, const char *folder)
         return listing;
     listing = arena_new(&set->arena, struct listing);
     listing->folder = arena_strdup(&set->arena, folder);
-    DIR *stream = opendir(fileset_join(set, set->root, folder));
-    for (const struct dirent *entry; stream && (entry = readdir(stream));) {
-        strings *names = is_folder(stream, entry) ? &listing->folders : &listing->files;
-        if (text_matches_any(entry->d_name, LITTER) || (names == &listing->files && name_is_temporary(entry->d_name)))
-            continue;
-        vec_push(names, arena_strdup(&set->arena, entry->d_name));
-    }
-    if (stream)
-        closedir(stream);
-    listing->digest = digest_names(&listing->folders, digest_names(&listing->files, 0) + 1);
+    listing->failure = list_folder(set, listing);
+    listing->digest = digest_names(&listing->folders, digest_names(&listing->files, (uint64_t)listing->failure) + 1);
     vec_push(&set->listings, listing);
     map_put(&set->listings_by_name, listing->folder, listing);
     return listing;
+}
+
+int listing_check(const struct listing *listing, struct error *err)
+{
+    if (!listing->failure)
+        return 0;
+    const char *name = *listing->folder ? listing->folder : ".";
+    if (listing->failure == ENOENT)
+        return fail_file(err, EIO, name, "is a dangling link; fetch what it points to");
+    return fail_file(err, listing->failure, name, "the folder cannot be listed: %s; %s", strerror(listing->failure),
+                     listing->failure == EACCES ? "get permission to read it (chmod +rx)"
+                                                : "try again, or restore it from a copy");
+}
+
+bool fileset_had_io_error(const struct fileset *set)
+{
+    vec_each (file, &set->files)
+        if ((*file)->faltered)
+            return true;
+    vec_each (listing, &set->listings)
+        if ((*listing)->failure)
+            return true;
+    return false;
 }
 
 const char *listing_find(const struct listing *listing, const char *name)

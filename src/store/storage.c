@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "base/checked.h"
+#include "store/descriptors.h"
 
 /* Rises with each call that waited and falls with each that did not. */
 static atomic_int slowness;
@@ -35,7 +36,10 @@ bool storage_is_slow(void)
 size_t storage_width(void)
 {
     size_t cores = threads_count();
-    return overlap_forbidden ? 1 : storage_is_slow() && cores < IO_THREADS ? IO_THREADS : cores;
+    if (overlap_forbidden)
+        return 1;
+    size_t wanted = storage_is_slow() && cores < IO_THREADS ? IO_THREADS : cores;
+    return min_u64(wanted, descriptors_budget() / 2 + 1); /* Each thread may have a file of its own open for writing. */
 }
 
 struct queue {

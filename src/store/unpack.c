@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/queue.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 #include <zlib.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 #include "base/checked.h"
 #include "base/limits.h"
@@ -17,21 +19,26 @@
 enum { BLOCK_BYTES = 128 << 10, PAGE_BYTES = 4096, MOST_ENTRIES = 16384 };
 
 struct unpacked {
-    struct file file; /* first, so that a window leads back here; it bears the source's name for messages */
+    struct file file; /* It is first, so that a window leads back here. Messages show the source's name. */
     char key[96];
     struct window window;
     int holders;
-    struct unpacked *newer, *older;
+    TAILQ_ENTRY(unpacked) link;
 };
 
 static struct {
-    struct lock lock;     /* the table and the list */
-    struct lock appender; /* the end of the file: a zstd frame does not say how long it will be */
+    struct lock lock;     /* It guards the table and the list. */
+    struct lock appender; /* It guards the end of the file, since a zstd frame does not say how long it will be. */
     struct map by_key;
-    struct unpacked *newest, *oldest;
+    TAILQ_HEAD(, unpacked) by_use; /* The least recently used is first. */
     int fd;
     uint64_t end, held, most;
-} spill = {.lock = LOCK_INITIALIZER(LOCK_UNPACK_CACHE), .appender = LOCK_INITIALIZER(LOCK_UNPACK_APPEND), .fd = -1};
+} spill = {
+    .lock = LOCK_INITIALIZER(LOCK_UNPACK_CACHE),
+    .appender = LOCK_INITIALIZER(LOCK_UNPACK_APPEND),
+    .by_use = TAILQ_HEAD_INITIALIZER(spill.by_use),
+    .fd = -1,
+};
 
 struct decoder {
     z_stream deflate;
@@ -43,6 +50,8 @@ static int decode(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuffer *ou
 {
     if (decoder->zstd) {
         size_t hint = ZSTD_decompressStream(decoder->zstd, out, in);
+        if (ZSTD_getErrorCode(hint) == ZSTD_error_memory_allocation)
+            out_of_memory();
         return ZSTD_isError(hint) ? -1 : hint == 0;
     }
     z_stream *stream = &decoder->deflate;
@@ -51,6 +60,8 @@ static int decode(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuffer *ou
     stream->next_out = out->dst;
     stream->avail_out = (uInt)out->size;
     int rc = inflate(stream, Z_NO_FLUSH);
+    if (rc == Z_MEM_ERROR)
+        out_of_memory();
     in->pos = in->size - stream->avail_in;
     out->pos = out->size - stream->avail_out;
     return rc == Z_STREAM_END ? 1 : rc == Z_OK || rc == Z_BUF_ERROR ? 0 : -1;
@@ -101,34 +112,20 @@ static void give_back(uint64_t offset, uint64_t length)
     (void)fallocate(spill.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length);
 }
 
-static void detach(struct unpacked *entry)
-{
-    *(entry->newer ? &entry->newer->older : &spill.newest) = entry->older;
-    *(entry->older ? &entry->older->newer : &spill.oldest) = entry->newer;
-}
-
-static void hold(struct unpacked *entry)
-{
-    entry->holders++;
-    entry->newer = NULL;
-    entry->older = spill.newest;
-    *(spill.newest ? &spill.newest->newer : &spill.oldest) = entry;
-    spill.newest = entry;
-}
-
 static void insert(struct unpacked *fresh)
 {
     lock_take(&spill.lock);
-    hold(fresh);
     map_put(&spill.by_key, fresh->key, fresh);
+    TAILQ_INSERT_TAIL(&spill.by_use, fresh, link);
+    fresh->holders = 1;
     spill.held += fresh->window.length;
-    for (struct unpacked *entry = spill.oldest, *next; entry; entry = next) {
+    for (struct unpacked *entry = TAILQ_FIRST(&spill.by_use), *next; entry; entry = next) {
         if (spill.held <= spill.most && spill.by_key.count <= MOST_ENTRIES)
             break;
-        next = entry->newer;
+        next = TAILQ_NEXT(entry, link);
         if (entry->holders)
             continue;
-        detach(entry);
+        TAILQ_REMOVE(&spill.by_use, entry, link);
         map_remove(&spill.by_key, entry->key);
         spill.held -= entry->window.length;
         give_back(entry->window.offset, entry->window.length);
@@ -172,8 +169,9 @@ static struct unpacked *find(const char *key)
     lock_take(&spill.lock);
     struct unpacked *entry = map_get(&spill.by_key, key);
     if (entry) {
-        detach(entry);
-        hold(entry);
+        TAILQ_REMOVE(&spill.by_use, entry, link);
+        TAILQ_INSERT_TAIL(&spill.by_use, entry, link);
+        entry->holders++;
     }
     lock_release(&spill.lock);
     return entry;
