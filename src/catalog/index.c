@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "catalog/piece_text.h"
+#include "codec/pickle_json.h"
 
 /* `tensors` and `shards` are the interface; the tables may change. */
 static const char SCHEMA[] =
@@ -130,8 +131,13 @@ static void write_all(struct database *db, struct saved *saved, const entries *n
                      (int64_t)entry->is_number);
     vec_each (key, &saved->dcp_keys) {
         const struct window *window = &key->bytes.window;
-        database_run(db, "INSERT INTO dcp_keys VALUES(?,?,?,?,?,?,?,?)", "ssssiiii", key->folder, key->key, key->steps,
-                     key->item->path, window->file ? (int64_t)window->file->number : -1, (int64_t)window->offset,
+        json_t *steps = value_to_json(key->steps);
+        text.length = 0;
+        json_write(&text, steps);
+        json_decref(steps);
+        database_run(db, "INSERT INTO dcp_keys VALUES(?,?,?,?,?,?,?,?)", "ssssiiii", key->folder, key->key,
+                     key->steps.ref ? buffer_text(&text) : NULL, key->item->path,
+                     window->file ? (int64_t)window->file->number : -1, (int64_t)window->offset,
                      (int64_t)window->length, (int64_t)key->bytes.packing);
     }
     problems_each(saved->problems, write_problem, db);

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "catalog/namer.h"
+#include "codec/pickle_json.h"
 
 struct placer {
     struct namer *namer;
@@ -96,15 +97,16 @@ static void place(struct placer *placer, struct item *item, struct entry entry)
     vec_push(placer->named, entry);
 }
 
-static struct tensor *tensor_of_number(struct saved *saved, const json_t *value)
+static struct tensor *tensor_of_number(struct saved *saved, struct value value)
 {
     union {
         int64_t whole;
         double real;
-    } number = {json_integer_value(value)};
-    if (!json_is_integer(value))
-        json_to_number(value, &number.real);
-    struct tensor *tensor = saved_new_tensor(saved, json_is_integer(value) ? DT_INT64 : DT_FLOAT64, &(struct shape){0});
+    } number = {0};
+    bool is_whole = value_whole_number(value, &number.whole);
+    if (!is_whole)
+        value_number(value, &number.real);
+    struct tensor *tensor = saved_new_tensor(saved, is_whole ? DT_INT64 : DT_FLOAT64, &(struct shape){0});
     tensor_add_piece(tensor, &saved->arena, &(struct box){0}, source_of_constant(&number, tensor->dtype), 0);
     return tensor;
 }
@@ -160,12 +162,13 @@ static void place_extras(struct placer *placer, struct item *item, struct buffer
 {
     struct arena *arena = &placer->namer->saved->arena;
     size_t length = path->length;
-    if ((item->tensor || item->value) && !item->path) {
+    if ((item->tensor || item->value.ref) && !item->path) {
         struct buffer json = {0};
         buffer_char(path, '/');
         path_add_name(path, item->parent ? item->name : *item->name ? text_last(item->name, '/') : "value");
-        if (!item->tensor)
-            json_write_pretty(&json, item->value);
+        json_t *shown = value_to_json(item->value);
+        json_write_pretty(&json, shown);
+        json_decref(shown);
         place(placer, item,
               (struct entry){.path = arena_strdup(arena, buffer_text(path)),
                              .role = ROLE_EXTRA,

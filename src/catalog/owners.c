@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "catalog/namer.h"
 #include "catalog/states.h"
+#include "codec/pickle_json.h"
 #include "tensor/region.h"
 
 static const char IN_GROUPS[] = "param_groups.json";
@@ -25,9 +26,9 @@ static json_t *take_json(struct namer *namer, struct item *item)
     namer->lost_optimizer |= item->lost;
     if (item->tensor)
         return number_of(item->tensor);
-    if (item->value || item->lost) {
+    if (item->value.ref || item->lost) {
         item->path = IN_GROUPS;
-        return json_deep_copy(item->value);
+        return item->value.ref ? value_to_json(item->value) : NULL;
     }
     int64_t position = 0, number;
     bool is_list = true;
@@ -130,7 +131,7 @@ static void add_state(struct namer *namer, struct owner *owner, const char *name
 {
     namer->lost_optimizer |= item->lost;
     double number;
-    if (item->tensor || json_to_number(item->value, &number))
+    if (item->tensor || value_number(item->value, &number))
         vec_push(&owner->states, (struct saved_state){name, item});
     item_each (child, item)
         add_state(namer, owner, arena_format(&namer->saved->arena, "%s.%s", name, child->name), child);
@@ -183,7 +184,7 @@ void collect_owners(struct namer *namer, struct optimizer *optimizer)
     optimizer->grouped = optimizer->owners.count;
 
     struct item *table = optimizer->style == KEYS_NESTED ? saved_find(namer->saved, optimizer->item, "state") : NULL;
-    if (table && json_is_object(table->value) && json_object_size(table->value) == 0)
+    if (table && value_kind(table->value) == VALUE_DICT && value_length(table->value) == 0)
         table->path = IN_GROUPS;
     item_each (item, table) {
         namer->lost_optimizer |= item->lost;

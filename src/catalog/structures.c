@@ -2,25 +2,29 @@
  * build it again; naming.h gives the form. */
 #include "base/checked.h"
 #include "catalog/namer.h"
+#include "codec/pickle_json.h"
 
 static json_t *template_of(const struct item *item)
 {
-    if (item->tensor || (item->value && text_after(item->path, "optim/")))
+    if (item->tensor || (item->value.ref && text_after(item->path, "optim/")))
         return json_text(item->path);
-    if (item->value)
-        return json_pack("{s:O,s:o}", "value", item->value, "path", json_text(item->path));
-    if (!item->first || item->has_odd_keys)
+    if (item->value.ref)
+        return json_pack("{s:o,s:o}", "value", value_to_json(item->value), "path", json_text(item->path));
+    bool is_list = value_is_sequence(item->container), has_odd_keys = false;
+    item_each (child, item)
+        has_odd_keys |= !is_list && child->saved_name.ref && !value_string(child->saved_name);
+    if (!item->first || has_odd_keys)
         return json_null();
-    json_t *members = item->is_list ? json_array() : json_object();
+    json_t *members = is_list ? json_array() : json_object();
     item_each (child, item) {
         int64_t position;
         bool in_place = text_to_count(child->name, &position) && position == (int64_t)json_array_size(members);
-        if (item->is_list)
+        if (is_list)
             json_array_append_new(members, in_place ? template_of(child) : json_null());
         else
             json_object_set_new(members, child->name, *child->name == '$' ? json_null() : template_of(child));
     }
-    return item->is_list ? members : json_pack("{s:o}", "dict", members);
+    return is_list ? members : json_pack("{s:o}", "dict", members);
 }
 
 static json_t *member_of(json_t *object, const char *key)

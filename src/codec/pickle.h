@@ -1,6 +1,6 @@
 /* Python pickles, protocols 0 to 5, parsed as data. Nothing is imported and nothing is called: a call in the pickle
  * becomes an OBJECT that records the callable and its arguments. The few calls that only spell a plain value
- * (OrderedDict, set, torch.Size, bytes, a nested class's name) become that value. */
+ * (OrderedDict, defaultdict, set, torch.Size, bytes) have the kind of that value, and keep their class beside it. */
 #pragma once
 
 #include "store/window.h"
@@ -20,6 +20,8 @@ enum value_kind {
     VALUE_GLOBAL,
     VALUE_OBJECT,
     VALUE_PERSISTENT,
+    VALUE_STAND_IN, /* a reference or an opaque value; see pickle_build.h */
+    VALUE_SIZE,     /* how a torch.Size is stored; value_kind gives VALUE_TUPLE for it */
 };
 
 /* Valid while its pickle lives. Values may share parts and form cycles. Every accessor takes any value and gives
@@ -31,6 +33,8 @@ struct value {
 
 /* Parses the pickle at the start of the window. NULL on failure. */
 struct pickle *pickle_parse(struct window window, struct error *err);
+/* The same, for a pickle in memory. `name` goes into the error. */
+struct pickle *pickle_parse_bytes(const void *bytes, size_t length, const char *name, struct error *err);
 void pickle_free(struct pickle *pickle);
 struct value pickle_root(const struct pickle *pickle);
 /* The bytes that it took up. */
@@ -49,12 +53,18 @@ bool value_int(struct value value, int64_t *number);
 /* Also looks through a one-argument call, as an enum is pickled. */
 int64_t value_int_or(struct value value, int64_t otherwise);
 bool value_float(struct value value, double *number);
+/* Takes an int, a float or a NumPy scalar of either kind; never a bool or text. */
+bool value_number(struct value value, double *number);
+/* Takes an int or a NumPy integer, if it fits. */
+bool value_whole_number(struct value value, int64_t *number);
 /* NULL also for a string with a NUL inside. */
 const char *value_string(struct value value);
 /* Of a STRING, BYTES or BIGINT. */
 const char *value_bytes(struct value value, size_t *length);
 /* "module.name". */
 const char *value_global(struct value value);
+/* The path that a reference stands for. */
+const char *value_reference(struct value value);
 
 /* Items of a tuple or list, or pairs of a dict. An object counts as the list or dict that it derives from. */
 size_t value_length(struct value value);
@@ -77,4 +87,11 @@ struct value value_arguments(struct value object);
 struct value value_state(struct value object);
 /* A field of a state, which is a dict or a pair of dicts (for slots). */
 struct value state_field(struct value state, const char *name);
+/* An attribute of an object, or of a dict or list subclass, such as an OrderedDict's _metadata. */
 struct value value_field(struct value object, const char *name);
+
+/* Whether two values, of any heaps, have the same class and contents. Dicts and sets may be in any order. Numbers are
+ * equal if their values are exactly so, whether int, float or NumPy scalar, and NaN equals NaN. A tuple is not a list,
+ * a bool is not an int, and the key 1 is not the key "1". Graphs too deep or too tangled to compare count as unequal.
+ */
+bool value_equal(struct value a, struct value b);

@@ -1,24 +1,32 @@
-/* Shows a pickled value as JSON. What JSON lacks becomes an object whose first key starts with '$'. */
+/* Shows values as JSON or as Python would, and makes values of JSON. JSON is how a value is shown, never how it is
+ * carried. What JSON lacks becomes an object whose first key starts with '$'. */
 #pragma once
 
 #include "base/json.h"
+#include "base/limits.h"
 #include "codec/pickle.h"
 
-/* One walk over a pickle: it bounds the expansion of shared references and finds cycles. */
-struct pickle_walk {
-    const char *name; /* for errors */
-    uint8_t *marks;
-    uint64_t budget;
-};
-
-enum { MARK_ON_PATH = 1, MARK_SHOWN = 2, MARK_FIRST_FREE = 4 }; /* the higher bits are the caller's */
-
-void pickle_walk_begin(struct pickle_walk *walk, const struct pickle *pickle, const char *name);
-void pickle_walk_end(struct pickle_walk *walk);
-/* Accounts for visiting a value at a depth; fails past a limit. */
-int pickle_walk_step(struct pickle_walk *walk, uint64_t cost, int depth, struct error *err);
-
-/* NULL past a limit. */
-json_t *pickle_to_json(struct pickle_walk *walk, struct value value, int depth, struct error *err);
+/* Never returns NULL; a reference is {"$tensor": path}. The cost depends on the value and not on its heap, and is
+ * bounded: what is too deep or too long is {"$left_out": true}. It is safe from any thread. */
+json_t *value_to_json(struct value value);
 /* Appends a dict's key as Python's str() would give a string or a number, and any other as JSON. */
-int pickle_key_text(struct pickle_walk *walk, struct value key, int depth, struct buffer *out, struct error *err);
+void value_key_text(struct buffer *out, struct value key);
+/* Appends a few hundred bytes at most, much as Python's repr() would, for messages about values whose JSON is the
+ * same. */
+void value_repr(struct buffer *out, struct value value);
+
+/* Arrays become tuples if `tuples`, else lists. Text stays text: "Infinity" is not a float. */
+struct value value_from_json(struct pickle *heap, const json_t *json, bool tuples);
+/* Reads JSON as Python does: a bare NaN or Infinity is a float, an integer may have any size, and of two equal keys
+ * the last counts. The heap grows by a few times the text at most. Returns an absent value on failure; `name` goes into
+ * the error. */
+struct value value_parse_json(struct pickle *heap, const char *text, size_t length, const char *name,
+                              struct error *err);
+
+/* The rest lets a walk charge for a value what showing it would cost. */
+
+/* Objects form dense graphs (parents, modules, hooks), so each is spelt out only once, and only near the top. */
+enum { DEEPEST_SHOWN_OBJECT = MAX_NESTING / 2 };
+bool object_is_shown_once(struct value object);
+/* The cost of the value itself, without its parts. */
+uint64_t value_show_cost(struct value value);

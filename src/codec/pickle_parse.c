@@ -8,31 +8,37 @@
 #include "codec/pickle_heap.h"
 #include "codec/pickle_opcodes.h"
 
-enum { BLOCK_BYTES = 128 << 10, FIRST_BLOCK_BYTES = 4096, LONGEST_OPERAND = 9, SMALL_INT_LIMIT = 1 << 30 };
+enum { BLOCK_BYTES = 128 << 10, FIRST_BLOCK_BYTES = 4096, LONGEST_OPERAND = 9 };
 
-enum fold { FOLD_NOT, FOLD_DICT, FOLD_ARGUMENT, FOLD_BYTES, FOLD_ATTRIBUTE, FOLD_INSTANCE };
+/* The calls that are more to the parser than a record of their arguments. */
+enum fold { FOLD_NOT, FOLD_SIZE, FOLD_DICT, FOLD_SET, FOLD_ITEMS, FOLD_BYTES, FOLD_ATTRIBUTE, FOLD_INSTANCE };
 
 static const struct {
     const char *name;
     enum fold fold;
 } FOLDS[] = {
+    {"torch.Size", FOLD_SIZE},
     {"collections.OrderedDict", FOLD_DICT},
     {"collections.defaultdict", FOLD_DICT},
-    {"torch.Size", FOLD_ARGUMENT},
-    {"__builtin__.set", FOLD_ARGUMENT},
-    {"builtins.set", FOLD_ARGUMENT},
+    {"builtins.set", FOLD_SET},
+    {"builtins.frozenset", FOLD_ITEMS},
+    {"builtins.bytearray", FOLD_ITEMS},
+    {"collections.Counter", FOLD_ITEMS},
     {"_codecs.encode", FOLD_BYTES},
-    {"__builtin__.getattr", FOLD_ATTRIBUTE},
     {"builtins.getattr", FOLD_ATTRIBUTE},
-    {"copy_reg._reconstructor", FOLD_INSTANCE},
     {"copyreg._reconstructor", FOLD_INSTANCE},
 };
+
+/* The classes that later protocols make with an opcode of their own. */
+enum builtin { BUILTIN_SET, BUILTIN_FROZENSET, BUILTIN_BYTEARRAY, BUILTIN_COUNT };
 
 struct parser {
     struct pickle heap;
     VEC(uint32_t) stack, marks, memo;
-    struct window window;
-    uint64_t fetched; /* bytes of the window that have been through the block */
+    uint32_t builtins[BUILTIN_COUNT];
+    const char *name;
+    struct window window; /* It has no file if the pickle is in memory. */
+    uint64_t fetched;     /* bytes of the window that have been through the block */
     uint8_t *block, *at, *end;
     struct buffer line;
     bool failed;
@@ -47,7 +53,7 @@ static uint64_t position(const struct parser *p)
 __attribute__((cold)) static uint32_t stop(struct parser *p, int code, const char *why, const char *advice)
 {
     if (!p->failed)
-        error_set_file(p->err, code, p->window.file->name, "the pickle %s (at byte %" PRIu64 ")%s", why,
+        error_set_file(p->err, code, p->name, "the pickle %s (at byte %" PRIu64 ")%s", why,
                        p->window.offset + position(p), advice);
     p->failed = true;
     return REF_ABSENT;
@@ -71,13 +77,15 @@ static uint32_t pass_limit(struct parser *p, const char *why)
 
 static void refill(struct parser *p)
 {
+    if (p->fetched == p->window.length)
+        return;
     size_t kept = (size_t)(p->end - p->at);
     /* Start small: in the legacy format a short pickle is followed by tensor data. */
     size_t wanted = min_u64(min_u64(BLOCK_BYTES - kept, p->fetched + FIRST_BLOCK_BYTES), p->window.length - p->fetched);
     memmove(p->block, p->at, kept);
     p->at = p->block;
     p->end = p->block + kept;
-    if (wanted == 0 || p->failed)
+    if (p->failed)
         return;
     p->failed = window_read(p->window, p->fetched, p->end, wanted, p->err) < 0;
     p->end += p->failed ? 0 : wanted;
@@ -138,7 +146,7 @@ __attribute__((cold)) static bool grow_heap(struct parser *p, size_t words)
 static inline uint32_t allocate(struct parser *p, enum value_kind kind, size_t count, size_t words)
 {
     if (count > MOST_COUNT)
-        return refuse(p, "has a value past the limit of 256 Mi elements");
+        return pass_limit(p, "has a value past the limit of 256 Mi elements");
     if (words > p->heap.capacity - p->heap.used && !grow_heap(p, words))
         return REF_ABSENT;
     size_t place = p->heap.used;
@@ -171,9 +179,22 @@ static uint32_t make_list(struct parser *p, enum value_kind kind)
     return make(p, kind, 0, (uint32_t[]){0, 0}, LIST_WORDS - 1);
 }
 
-static uint32_t make_object(struct parser *p, uint32_t callable, uint32_t arguments)
+static uint32_t make_object(struct parser *p, uint32_t flags, uint32_t callable, uint32_t arguments)
 {
-    return make(p, VALUE_OBJECT, 0, (uint32_t[]){callable, arguments, REF_ABSENT, REF_ABSENT}, OBJECT_WORDS - 1);
+    return make(p, VALUE_OBJECT, flags, (uint32_t[]){callable, arguments, REF_ABSENT, REF_ABSENT}, OBJECT_WORDS - 1);
+}
+
+/* Makes an object that has its items from the start, or an OBJECT_MORE. */
+static uint32_t make_filled(struct parser *p, uint32_t flags, uint32_t callable, uint32_t arguments, uint32_t items,
+                            uint32_t more)
+{
+    return make(p, VALUE_OBJECT, flags, (uint32_t[]){callable, arguments, REF_ABSENT, items, more},
+                object_words(flags) - 1);
+}
+
+static struct value value_of(const struct parser *p, uint32_t ref)
+{
+    return (struct value){&p->heap, ref};
 }
 
 /* Takes the bytes from `text`, or from the input if that is NULL. */
@@ -185,12 +206,12 @@ static uint32_t make_text(struct parser *p, enum value_kind kind, const char *te
     uint32_t ref = allocate(p, kind, length, head + length / 4 + 1);
     if (!ref)
         return ref;
+    heap_at(&p->heap, ref)[head + length / 4] = 0; /* A copy takes whole words. */
     char *bytes = (char *)(heap_at(&p->heap, ref) + head);
     if (text)
         memcpy(bytes, text, length);
     else
         take_bytes(p, bytes, length);
-    bytes[length] = '\0';
     return ref;
 }
 
@@ -203,48 +224,55 @@ static uint32_t make_long(struct parser *p, uint64_t length)
     return make_int(p, length ? load_le_signed(bytes, length) : 0);
 }
 
-/* From the name in p->line. */
-static uint32_t make_global(struct parser *p)
+/* Takes the name from p->line. */
+static uint32_t make_global(struct parser *p, size_t module_length)
 {
-    const char *name = buffer_text(&p->line);
     if (p->line.length > MAX_KEY_BYTES)
-        return refuse(p, "names a class whose name is past the limit of 4096 bytes");
-    uint32_t ref = make_text(p, VALUE_GLOBAL, name, p->line.length);
+        return pass_limit(p, "names a class whose name is past the limit of 4096 bytes");
+    uint32_t ref = make_text(p, VALUE_GLOBAL, buffer_text(&p->line), p->line.length);
+    if (!ref)
+        return ref;
+    const char *prefix, *rest = global_canonical(buffer_text(&p->line), &prefix);
     enum fold fold = FOLD_NOT;
     for (size_t i = 0; i < COUNT_OF(FOLDS); i++)
-        fold = text_is(FOLDS[i].name, name) ? FOLDS[i].fold : fold;
-    if (ref)
-        heap_at(&p->heap, ref)[GLOBAL_FOLD] = fold;
+        fold = text_is(text_after(FOLDS[i].name, prefix), rest) ? FOLDS[i].fold : fold;
+    heap_at(&p->heap, ref)[GLOBAL_NOTE] = (uint32_t)module_length << FOLD_BITS | fold;
     return ref;
 }
 
-static uint32_t make_dotted(struct parser *p, const char *outer, const char *inner)
+/* `module_length` is 0 if `outer` is the module itself. */
+static uint32_t make_dotted(struct parser *p, const char *outer, const char *inner, size_t module_length)
 {
     if (!outer || !inner)
         return refuse(p, "names a class with something that is not text");
     p->line.length = 0;
     buffer_printf(&p->line, "%s.%s", outer, inner);
-    return make_global(p);
+    return make_global(p, module_length ? module_length : strlen(outer));
 }
 
 static uint32_t take_global(struct parser *p)
 {
     p->line.length = 0;
     take_line(p);
+    size_t module_length = p->line.length;
     buffer_char(&p->line, '.');
     take_line(p);
-    return make_global(p);
+    return make_global(p, module_length);
 }
 
-static struct value value_of(const struct parser *p, uint32_t ref)
+static uint32_t make_builtin(struct parser *p, enum builtin builtin, uint32_t items)
 {
-    return (struct value){&p->heap, ref};
+    static const char *const names[BUILTIN_COUNT] = {"set", "frozenset", "bytearray"};
+    if (!p->builtins[builtin])
+        p->builtins[builtin] = make_dotted(p, "__builtin__", names[builtin], 0);
+    return make_filled(p, OBJECT_PLAIN | OBJECT_ITEMS_ARGUMENT, p->builtins[builtin], REF_EMPTY_TUPLE, items,
+                       REF_ABSENT);
 }
 
 static inline void push(struct parser *p, uint32_t ref)
 {
     if (p->stack.count == MAX_PICKLE_STACK)
-        refuse(p, "is past the limit of 16 Mi values on its stack");
+        pass_limit(p, "is past the limit of 16 Mi values on its stack");
     vec_push(&p->stack, ref);
 }
 
@@ -322,15 +350,16 @@ static uint32_t pop_list(struct parser *p, enum value_kind kind)
     return list;
 }
 
-/* Python 2 gave OrderedDict its pairs as an argument. */
-static uint32_t fold_dict(struct parser *p, struct value pairs)
+/* Python 2 gave OrderedDict its pairs as an argument. A defaultdict's argument is its factory. */
+static uint32_t fold_dict(struct parser *p, uint32_t callable, uint32_t arguments, struct value first)
 {
     uint32_t dict = make_list(p, VALUE_DICT);
-    for (size_t i = 0; value_kind(pairs) == VALUE_LIST && i < value_length(pairs) && !p->failed; i++) {
-        struct value pair = value_at(pairs, i);
+    bool has_pairs = stored_kind(first) == VALUE_LIST;
+    for (size_t i = 0; has_pairs && i < value_length(first) && !p->failed; i++) {
+        struct value pair = value_at(first, i);
         extend(p, dict, VALUE_DICT, (uint32_t[]){value_at(pair, 0).ref, value_at(pair, 1).ref}, 2);
     }
-    return dict;
+    return make_filled(p, OBJECT_PLAIN, callable, has_pairs ? REF_EMPTY_TUPLE : arguments, dict, REF_ABSENT);
 }
 
 /* Protocol 2 has no bytes: it writes their Latin-1 reading as UTF-8. */
@@ -349,22 +378,35 @@ static uint32_t fold_bytes(struct parser *p, struct value text)
 
 static uint32_t reduce(struct parser *p, uint32_t callable, uint32_t arguments)
 {
-    enum fold fold =
-        heap_kind(&p->heap, callable) == VALUE_GLOBAL ? heap_at(&p->heap, callable)[GLOBAL_FOLD] : FOLD_NOT;
-    if (fold == FOLD_NOT || heap_kind(&p->heap, arguments) != VALUE_TUPLE)
-        return make_object(p, callable, arguments);
+    bool can_fold = heap_kind(&p->heap, callable) == VALUE_GLOBAL && heap_kind(&p->heap, arguments) == VALUE_TUPLE;
+    enum fold fold = can_fold ? heap_at(&p->heap, callable)[GLOBAL_NOTE] & ((1 << FOLD_BITS) - 1) : FOLD_NOT;
+    if (fold == FOLD_NOT)
+        return make_object(p, 0, callable, arguments);
     uint32_t count = heap_count(&p->heap, arguments);
     struct value first = value_of(p, count > 0 ? heap_at(&p->heap, arguments)[1] : REF_ABSENT);
+    enum value_kind only = count == 1 ? stored_kind(first) : VALUE_ABSENT;
+    if (fold == FOLD_SIZE && (only == VALUE_TUPLE || only == VALUE_LIST))
+        return make(p, VALUE_SIZE, 0, &first.ref, 1);
     struct value second = value_of(p, count > 1 ? heap_at(&p->heap, arguments)[2] : REF_ABSENT);
-    if (fold == FOLD_ARGUMENT && count == 1)
-        return first.ref;
     if (fold == FOLD_DICT)
-        return fold_dict(p, first);
-    if (fold == FOLD_BYTES && text_is(value_string(second), "latin1"))
+        return fold_dict(p, callable, arguments, first);
+    if (fold == FOLD_SET && only == VALUE_LIST)
+        return make_filled(p, OBJECT_PLAIN | OBJECT_ITEMS_ARGUMENT, callable, arguments, first.ref, REF_ABSENT);
+    if (fold == FOLD_ITEMS && (only == VALUE_LIST || only == VALUE_DICT || only == VALUE_BYTES))
+        return make_filled(p, OBJECT_ITEMS_ARGUMENT, callable, arguments, first.ref, REF_ABSENT);
+    if (fold == FOLD_BYTES && stored_kind(first) == VALUE_STRING && text_is(value_string(second), "latin1"))
         return fold_bytes(p, first);
     if (fold == FOLD_ATTRIBUTE && value_global(first) && value_string(second))
-        return make_dotted(p, value_global(first), value_string(second));
-    return fold == FOLD_INSTANCE ? make_object(p, first.ref, REF_EMPTY_TUPLE) : make_object(p, callable, arguments);
+        return make_dotted(p, value_global(first), value_string(second), global_module_length(first));
+    if (fold == FOLD_INSTANCE)
+        return make_filled(p, OBJECT_RECONSTRUCTED, first.ref, REF_EMPTY_TUPLE, REF_ABSENT, arguments);
+    return make_object(p, 0, callable, arguments);
+}
+
+/* Protocols 0 and 1 call a class only if they have arguments for it. */
+static uint32_t instantiate(struct parser *p, uint32_t class, uint32_t arguments)
+{
+    return make_object(p, arguments == REF_EMPTY_TUPLE ? OBJECT_NEW : 0, class, arguments);
 }
 
 static inline void remember(struct parser *p, uint64_t slot)
@@ -419,7 +461,7 @@ static inline void run_opcode(struct parser *p, enum opcode op)
     switch (op) {
     case OP_PROTO:            if (take(p, 1) > 5) refuse(p, "has a protocol newer than 5"); return;
     case OP_FRAME:            take(p, 8); return;
-    case OP_MARK:             if (p->marks.count == MAX_PICKLE_STACK) refuse(p, "is past the limit of 16 Mi marks");
+    case OP_MARK:             if (p->marks.count == MAX_PICKLE_STACK) pass_limit(p, "is past the limit of 16 Mi marks");
                               vec_push(&p->marks, (uint32_t)p->stack.count); return;
     case OP_POP:              pop_many(p, 1); return;
     case OP_POP_MARK:         pop_many(p, pop_mark(p)); return;
@@ -431,7 +473,7 @@ static inline void run_opcode(struct parser *p, enum opcode op)
     case OP_ADDITEMS:         extend_top(p, VALUE_LIST, pop_mark(p)); return;
     case OP_SETITEM:          extend_top(p, VALUE_DICT, 2); return;
     case OP_SETITEMS:         extend_top(p, VALUE_DICT, pop_mark(p)); return;
-    case OP_BUILD:            popped = pop_many(p, 1); /* on an OrderedDict it sets attributes, not items */
+    case OP_BUILD:            popped = pop_many(p, 1);
                               if (heap_kind(&p->heap, top(p)) == VALUE_OBJECT)
                                   heap_at(&p->heap, top(p))[OBJECT_STATE] = *popped;
                               return;
@@ -457,28 +499,29 @@ static inline void run_opcode(struct parser *p, enum opcode op)
     case OP_BINUNICODE8:      ref = make_text(p, VALUE_STRING, NULL, take(p, 8)); break;
     case OP_SHORT_BINBYTES:   ref = make_text(p, VALUE_BYTES, NULL, take(p, 1)); break;
     case OP_BINBYTES:         ref = make_text(p, VALUE_BYTES, NULL, take(p, 4)); break;
-    case OP_BINBYTES8:
-    case OP_BYTEARRAY8:       ref = make_text(p, VALUE_BYTES, NULL, take(p, 8)); break;
+    case OP_BINBYTES8:        ref = make_text(p, VALUE_BYTES, NULL, take(p, 8)); break;
+    case OP_BYTEARRAY8:       ref = make_builtin(p, BUILTIN_BYTEARRAY, make_text(p, VALUE_BYTES, NULL, take(p, 8))); break;
     case OP_EMPTY_TUPLE:      ref = REF_EMPTY_TUPLE; break;
     case OP_TUPLE1: case OP_TUPLE2:
     case OP_TUPLE3:           ref = pop_tuple(p, op - OP_TUPLE1 + 1); break;
     case OP_TUPLE:            ref = pop_tuple(p, pop_mark(p)); break;
-    case OP_EMPTY_LIST:
-    case OP_EMPTY_SET:        ref = make_list(p, VALUE_LIST); break;
+    case OP_EMPTY_LIST:       ref = make_list(p, VALUE_LIST); break;
+    case OP_EMPTY_SET:        ref = make_builtin(p, BUILTIN_SET, make_list(p, VALUE_LIST)); break;
     case OP_EMPTY_DICT:       ref = make_list(p, VALUE_DICT); break;
-    case OP_LIST:
-    case OP_FROZENSET:        ref = pop_list(p, VALUE_LIST); break;
+    case OP_LIST:             ref = pop_list(p, VALUE_LIST); break;
+    case OP_FROZENSET:        ref = make_builtin(p, BUILTIN_FROZENSET, pop_list(p, VALUE_LIST)); break;
     case OP_DICT:             ref = pop_list(p, VALUE_DICT); break;
     case OP_GLOBAL:           ref = take_global(p); break;
     case OP_STACK_GLOBAL:     popped = pop_many(p, 2);
                               ref = make_dotted(p, value_string(value_of(p, popped[0])),
-                                                value_string(value_of(p, popped[1]))); break;
+                                                value_string(value_of(p, popped[1])), 0); break;
     case OP_REDUCE:           popped = pop_many(p, 2); ref = reduce(p, popped[0], popped[1]); break;
-    case OP_NEWOBJ:           popped = pop_many(p, 2); ref = make_object(p, popped[0], popped[1]); break;
-    case OP_NEWOBJ_EX:        popped = pop_many(p, 3); ref = make_object(p, popped[0], popped[1]); break;
-    case OP_INST:             ref = take_global(p); ref = make_object(p, ref, pop_tuple(p, pop_mark(p))); break;
+    case OP_NEWOBJ:           popped = pop_many(p, 2); ref = make_object(p, OBJECT_NEW, popped[0], popped[1]); break;
+    case OP_NEWOBJ_EX:        popped = pop_many(p, 3);
+                              ref = make_filled(p, OBJECT_KEYWORDS, popped[0], popped[1], REF_ABSENT, popped[2]); break;
+    case OP_INST:             ref = take_global(p); ref = instantiate(p, ref, pop_tuple(p, pop_mark(p))); break;
     case OP_OBJ:              ref = pop_tuple(p, (size_t)max_i64((int64_t)pop_mark(p) - 1, 0));
-                              ref = make_object(p, *pop_many(p, 1), ref); break;
+                              ref = instantiate(p, *pop_many(p, 1), ref); break;
     case OP_BINPERSID:        popped = pop_many(p, 1); vec_push(&p->heap.persistent_ids, *popped);
                               ref = make(p, VALUE_PERSISTENT, 0, popped, 1); break;
     default:                  ref = refuse_damage(p, "is damaged, or is no pickle: unknown opcode");
@@ -489,9 +532,8 @@ static inline void run_opcode(struct parser *p, enum opcode op)
 
 static void run(struct parser *p)
 {
-    static const enum value_kind fixed[] = {VALUE_ABSENT, VALUE_NONE, VALUE_BOOL, VALUE_BOOL, VALUE_TUPLE};
-    for (size_t i = 0; i < COUNT_OF(fixed); i++) /* in the order of the REF_ constants */
-        allocate(p, fixed[i], 0, 1);
+    for (size_t i = 0; i < FIXED_WORDS; i++)
+        allocate(p, (enum value_kind)FIXED_HEADERS[i], 0, 1);
     for (;;) {
         if (p->end - p->at < LONGEST_OPERAND)
             refill(p);
@@ -504,19 +546,32 @@ static void run(struct parser *p)
     p->heap.length = position(p);
 }
 
+static struct pickle *parse(struct parser *p)
+{
+    run(p);
+    free(p->block);
+    vec_free(&p->stack);
+    vec_free(&p->marks);
+    vec_free(&p->memo);
+    buffer_free(&p->line);
+    struct pickle *pickle = xmalloc(sizeof *pickle);
+    *pickle = p->heap;
+    if (p->failed)
+        pickle_free(pickle);
+    return p->failed ? NULL : pickle;
+}
+
 struct pickle *pickle_parse(struct window window, struct error *err)
 {
-    struct parser p = {.window = window, .err = err};
+    struct parser p = {.name = window.file->name, .window = window, .err = err};
     p.at = p.end = p.block = xmalloc(min_u64(BLOCK_BYTES, window.length));
-    run(&p);
-    free(p.block);
-    vec_free(&p.stack);
-    vec_free(&p.marks);
-    vec_free(&p.memo);
-    buffer_free(&p.line);
-    struct pickle *pickle = xmalloc(sizeof *pickle);
-    *pickle = p.heap;
-    if (p.failed)
-        pickle_free(pickle);
-    return p.failed ? NULL : pickle;
+    return parse(&p);
+}
+
+struct pickle *pickle_parse_bytes(const void *bytes, size_t length, const char *name, struct error *err)
+{
+    struct parser p = {.name = name, .window = {.length = length}, .fetched = length, .err = err};
+    p.at = p.block = memcpy(xmalloc(length), bytes, length);
+    p.end = p.at + length;
+    return parse(&p);
 }

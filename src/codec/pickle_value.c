@@ -9,6 +9,9 @@ void pickle_free(struct pickle *pickle)
     if (!pickle)
         return;
     free(pickle->words);
+    vec_each (words, &pickle->outgrown)
+        free(*words);
+    vec_free(&pickle->outgrown);
     vec_free(&pickle->persistent_ids);
     free(pickle);
 }
@@ -53,9 +56,17 @@ static struct value sibling(struct value value, uint32_t ref)
     return (struct value){value.pickle, ref};
 }
 
+/* Looks through a class that only spells a plain value. */
+static inline struct value plain(struct value value)
+{
+    if (stored_kind(value) == VALUE_SIZE)
+        return value_word(value, 1);
+    return object_flags(value) & OBJECT_PLAIN ? value_word(value, OBJECT_ITEMS) : value;
+}
+
 enum value_kind value_kind(struct value value)
 {
-    return value.ref == REF_ABSENT ? VALUE_ABSENT : heap_kind(value.pickle, value.ref);
+    return stored_kind(plain(value));
 }
 
 bool value_is_set(struct value value)
@@ -70,7 +81,7 @@ bool value_is_true(struct value value)
 
 bool value_int(struct value value, int64_t *number)
 {
-    if (value_kind(value) != VALUE_INT)
+    if (stored_kind(value) != VALUE_INT)
         return false;
     *number = value.ref & 1 ? (int32_t)value.ref >> 1 : load_le_signed(words_of(value) + 1, 8);
     return true;
@@ -84,7 +95,7 @@ int64_t value_int_or(struct value value, int64_t otherwise)
 
 bool value_float(struct value value, double *number)
 {
-    if (value_kind(value) != VALUE_FLOAT)
+    if (stored_kind(value) != VALUE_FLOAT)
         return false;
     memcpy(number, words_of(value) + 1, sizeof *number);
     return true;
@@ -92,7 +103,8 @@ bool value_float(struct value value, double *number)
 
 const char *value_bytes(struct value value, size_t *length)
 {
-    enum value_kind kind = value_kind(value);
+    value = plain(value);
+    enum value_kind kind = stored_kind(value);
     *length = 0;
     if (kind != VALUE_STRING && kind != VALUE_BYTES && kind != VALUE_BIGINT)
         return NULL;
@@ -103,27 +115,55 @@ const char *value_bytes(struct value value, size_t *length)
 const char *value_string(struct value value)
 {
     size_t length;
-    const char *text = value_kind(value) == VALUE_STRING ? value_bytes(value, &length) : NULL;
+    const char *text = stored_kind(value) == VALUE_STRING ? value_bytes(value, &length) : NULL;
     return text && !memchr(text, 0, length) ? text : NULL;
 }
 
 const char *value_global(struct value value)
 {
-    return value_kind(value) == VALUE_GLOBAL ? (const char *)(words_of(value) + GLOBAL_TEXT) : NULL;
+    return stored_kind(value) == VALUE_GLOBAL ? (const char *)(words_of(value) + GLOBAL_TEXT) : NULL;
+}
+
+const char *value_reference(struct value value)
+{
+    bool is_reference = stored_kind(value) == VALUE_STAND_IN && stand_in_kind(value) == STAND_IN_REFERENCE;
+    return is_reference ? stand_in_text(value) : NULL;
+}
+
+const char *global_canonical(const char *name, const char **prefix)
+{
+    static const struct {
+        const char *old, *present;
+    } renamed[] = {{"__builtin__.", "builtins."}, {"copy_reg.", "copyreg."}, {"numpy.core.", "numpy._core."}};
+    for (size_t i = 0; i < COUNT_OF(renamed); i++) {
+        const char *rest = text_after(name, renamed[i].old);
+        rest = rest ? rest : text_after(name, renamed[i].present);
+        *prefix = renamed[i].present;
+        if (rest)
+            return rest;
+    }
+    *prefix = "";
+    return name;
+}
+
+bool global_is(struct value value, const char *name)
+{
+    const char *prefix, *rest = value_global(value) ? global_canonical(value_global(value), &prefix) : NULL;
+    return rest && text_is(text_after(name, prefix), rest);
 }
 
 static struct value object_word(struct value object, int word)
 {
-    return value_kind(object) == VALUE_OBJECT ? sibling(object, words_of(object)[word]) : ABSENT;
+    return stored_kind(object) == VALUE_OBJECT ? sibling(object, words_of(object)[word]) : ABSENT;
 }
 
 /* The words of a container, which for a dict are twice its pairs. */
 static const uint32_t *contents(struct value value, size_t *count, enum value_kind *kind)
 {
-    *kind = value_kind(value);
-    if (*kind == VALUE_OBJECT) {
-        value = object_word(value, OBJECT_ITEMS);
-        *kind = value_kind(value);
+    *kind = stored_kind(value);
+    if (*kind == VALUE_OBJECT || *kind == VALUE_SIZE) {
+        value = value_word(value, *kind == VALUE_SIZE ? 1 : OBJECT_ITEMS);
+        *kind = stored_kind(value);
     }
     *count = 0;
     if (*kind != VALUE_TUPLE && *kind != VALUE_LIST && *kind != VALUE_DICT)
@@ -221,8 +261,8 @@ bool value_is_a(struct value object, const char *name)
 
 struct value value_arguments(struct value object)
 {
-    return value_kind(object) == VALUE_PERSISTENT ? sibling(object, words_of(object)[1])
-                                                  : object_word(object, OBJECT_ARGUMENTS);
+    return stored_kind(object) == VALUE_PERSISTENT ? sibling(object, words_of(object)[1])
+                                                   : object_word(object, OBJECT_ARGUMENTS);
 }
 
 struct value value_state(struct value object)
@@ -232,7 +272,7 @@ struct value value_state(struct value object)
 
 struct value state_field(struct value state, const char *name)
 {
-    if (value_kind(state) != VALUE_TUPLE)
+    if (stored_kind(state) != VALUE_TUPLE)
         return value_get(state, name);
     struct value slot = value_get(value_at(state, 1), name);
     return value_kind(slot) != VALUE_ABSENT ? slot : value_get(value_at(state, 0), name);

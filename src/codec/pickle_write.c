@@ -31,6 +31,11 @@ void pickle_int(struct buffer *out, int64_t number)
     }
 }
 
+void pickle_float(struct buffer *out, double number)
+{
+    op_with(out, OP_BINFLOAT, __builtin_bswap64(load_le(&number, sizeof number)), sizeof number);
+}
+
 void pickle_string(struct buffer *out, const char *text)
 {
     op_with(out, OP_BINUNICODE, strlen(text), 4);
@@ -84,7 +89,7 @@ void pickle_json(struct buffer *out, const json_t *value, bool tuples)
     if (json_is_integer(value)) {
         pickle_int(out, json_integer_value(value));
     } else if (json_to_number(value, &real)) {
-        op_with(out, OP_BINFLOAT, __builtin_bswap64(load_le(&real, sizeof real)), sizeof real);
+        pickle_float(out, real);
     } else if (json_is_string(value)) {
         pickle_string(out, json_string_value(value));
     } else if (json_is_array(value)) {

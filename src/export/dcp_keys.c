@@ -57,7 +57,7 @@ static void add(struct chooser *chooser, struct out_key key)
 static struct out_key repeat_key(struct chooser *chooser, const struct dcp_key *known)
 {
     return (struct out_key){known->folder, known->key,
-                            known->steps ? export_keep(chooser->export, json_from_text(known->steps)) : NULL};
+                            known->steps_json ? export_keep(chooser->export, json_from_text(known->steps_json)) : NULL};
 }
 
 static const json_t *optimizer_for(const struct chooser *chooser, const char *fqn)

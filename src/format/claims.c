@@ -1,5 +1,7 @@
 #include "format/claims.h"
 
+#include <assert.h>
+
 #include "base/checked.h"
 #include "tensor/region.h"
 
@@ -12,7 +14,7 @@ struct claim {
     uint32_t crc;
     int64_t *whole, *start, *size;
     struct source source;
-    json_t *value; /* if set, the rest is not */
+    struct value value; /* If this is present, only `rank` is set beside it. */
 };
 
 struct claims {
@@ -44,23 +46,22 @@ void claim_array(struct saved *saved, struct item *item, int rank, const struct 
     add_claim(item, claim);
 }
 
-void claim_value(struct saved *saved, struct item *item, int rank, json_t *value)
+void claim_value(struct saved *saved, struct item *item, int rank, struct value value)
 {
-    json_t *first = item->claims ? item->claims->list.at[0].value : NULL;
-    if (first && json_equal(first, value)) { /* keep one, so that later tests are of pointers */
-        json_decref(value);
-        value = json_incref(first);
-    }
+    assert(value.pickle == saved->values && value.ref);
     saved->piece_count++;
     add_claim(item, (struct claim){.rank = rank, .value = value});
+}
+
+struct value claims_first_value(const struct item *item)
+{
+    return item->claims ? item->claims->list.at[0].value : (struct value){0};
 }
 
 void claims_drop(struct item *item)
 {
     if (!item->claims)
         return;
-    vec_each (claim, &item->claims->list)
-        json_decref(claim->value);
     vec_free(&item->claims->list);
     free(item->claims);
     item->claims = NULL;
@@ -68,10 +69,10 @@ void claims_drop(struct item *item)
 
 bool claims_prefer_file(struct item *item, const struct file *file)
 {
-    if (!item->claims || item->claims->list.at[0].value)
+    if (!item->claims || item->claims->list.at[0].value.ref)
         return true;
     vec_each (claim, &item->claims->list) {
-        if (!claim->value && claim->source.window.file == file) {
+        if (!claim->value.ref && claim->source.window.file == file) {
             struct claim kept = *claim;
             claims_drop(item);
             add_claim(item, kept);
@@ -165,15 +166,15 @@ static enum verdict judge(struct claims *claims)
 {
     const struct claim first = claims->list.at[0];
     vec_each (claim, &claims->list) {
-        if (claim->value != first.value)
+        if (claim->value.ref != first.value.ref)
             return VERDICT_DIFFER;
         if (claim->placement == PLACED_UNKNOWN)
             return VERDICT_UNPLACED;
-        if (!claim->value && (claim->dtype != first.dtype || claim->ndim != first.ndim ||
-                              memcmp(claim->whole, first.whole, (size_t)first.ndim * sizeof(int64_t)) != 0))
+        if (!claim->value.ref && (claim->dtype != first.dtype || claim->ndim != first.ndim ||
+                                  memcmp(claim->whole, first.whole, (size_t)first.ndim * sizeof(int64_t)) != 0))
             return VERDICT_DIFFER;
     }
-    if (first.value)
+    if (first.value.ref)
         return VERDICT_ONE;
     vec_sort(&claims->list, compare_claims);
     for (const struct claim *claim = claims->list.at + 1; claim < claims->list.at + claims->list.count; claim++)
@@ -185,8 +186,8 @@ static enum verdict judge(struct claims *claims)
 static void unite(struct saved *saved, struct item *item, size_t count)
 {
     const struct claim *claims = item->claims->list.at;
-    if (claims->value) {
-        item->value = json_incref(claims->value);
+    if (claims->value.ref) {
+        item->value = claims->value;
         return;
     }
     struct shape whole = shape_of(claims->whole, claims->ndim);
@@ -199,7 +200,10 @@ static void unite(struct saved *saved, struct item *item, size_t count)
 
 static struct item *mirror(struct saved *saved, struct item *root, const struct item *item)
 {
-    return item->parent ? saved_child(saved, mirror(saved, root, item->parent), item->name) : root;
+    struct item *copy = item->parent ? saved_child(saved, mirror(saved, root, item->parent), item->name) : root;
+    copy->saved_name = item->saved_name;
+    copy->container = item->container;
+    return copy;
 }
 
 static void show_by_rank(struct saved *saved, struct part *side, const struct item *item)
@@ -207,9 +211,10 @@ static void show_by_rank(struct saved *saved, struct part *side, const struct it
     vec_each (claim, &item->claims->list) {
         struct item *root = saved_child(saved, side->root, arena_format(&saved->arena, "rank%d", claim->rank));
         struct item *copy = item->parent ? saved_new_child(saved, mirror(saved, root, item->parent), item->name) : root;
-        if (claim->value) {
-            json_decref(copy->value);
-            copy->value = json_incref(claim->value);
+        if (item->saved_name.ref)
+            copy->saved_name = item->saved_name;
+        if (claim->value.ref) {
+            copy->value = claim->value;
         } else {
             copy->tensor = saved_new_tensor(saved, claim->dtype, &(struct shape){0});
             local_tensor(copy->tensor, &saved->arena, claim);
@@ -232,7 +237,7 @@ static void hear(struct hearing *hearing, struct item *item)
     if (item->claims) {
         enum verdict verdict = judge(item->claims);
         const struct claim *first = item->claims->list.at;
-        hearing->has_shards |= !first->value && first->placement != PLACED_WHOLE;
+        hearing->has_shards |= !first->value.ref && first->placement != PLACED_WHOLE;
         hearing->whole_tensors_differ |=
             verdict == VERDICT_DIFFER && first->ndim > 0 && !name_is_rank_local(item->name);
         vec_push(&hearing->cases, (struct case_file){item, verdict});
@@ -267,11 +272,11 @@ void claims_settle(struct saved *saved, struct part *part, int64_t ranks)
     vec_each (file, &hearing.cases) {
         const struct claims *claims = file->item->claims;
         const struct claim *first = claims->list.at;
-        bool uncut = first->value || first->ndim == 0;
+        bool uncut = first->value.ref || first->ndim == 0;
         bool doubtful =
             unrecorded && !uncut && (hearing.whole_tensors_differ || (part->incomplete && claims->list.count == 1));
         bool first_stands =
-            matters && (first->value || name_is_rank_local(file->item->name)) && file->verdict == VERDICT_DIFFER;
+            matters && (first->value.ref || name_is_rank_local(file->item->name)) && file->verdict == VERDICT_DIFFER;
         all_unplaced |= doubtful;
         if (!doubtful && (file->verdict == VERDICT_ONE || first_stands))
             unite(saved, file->item, first_stands ? 1 : claims->list.count);
@@ -279,7 +284,7 @@ void claims_settle(struct saved *saved, struct part *part, int64_t ranks)
             show_by_rank(saved, side = side ? side : saved_add_part(saved, part->label, PART_SIDE), file->item);
         if (matters && !doubtful && !first_stands && file->verdict != VERDICT_ONE)
             explain(saved, part, file);
-        file->item->lost = matters && !file->item->tensor && !file->item->value;
+        file->item->lost = matters && !file->item->tensor && !file->item->value.ref;
         claims_drop(file->item);
     }
     if (all_unplaced)

@@ -14,8 +14,11 @@ enum placement {
 /* For a shard, `whole` and `start` place it; otherwise they are NULL. */
 void claim_array(struct saved *saved, struct item *item, int rank, const struct array *array, enum placement placement,
                  const struct shape *whole, const int64_t *start);
-/* Takes over the reference. */
-void claim_value(struct saved *saved, struct item *item, int rank, json_t *value);
+/* The value must be of saved->values. Claims agree only if they have the very same one, so a reader that meets a value
+ * equal to claims_first_value() claims that again. */
+void claim_value(struct saved *saved, struct item *item, int rank, struct value value);
+/* It is absent if the item has no claim, or the first is a tensor. */
+struct value claims_first_value(const struct item *item);
 void claims_drop(struct item *item);
 /* If some claim comes from this file, drops the others and returns true. */
 bool claims_prefer_file(struct item *item, const struct file *file);

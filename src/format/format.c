@@ -35,7 +35,7 @@ static bool holds_something(const struct item *item)
     item_each (child, item)
         if (holds_something(child))
             return true;
-    return item->tensor || (item->value && text_is(item->name, "param_groups"));
+    return item->tensor || (item->value.ref && text_is(item->name, "param_groups"));
 }
 
 static int check_usable(const struct location *location, const struct saved *saved, struct error *err)

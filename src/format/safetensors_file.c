@@ -2,6 +2,7 @@
  *   DCP_SHARDING_INFO   {name: {saved_offsets}}, from DCP's HuggingFaceStorageWriter
  *   non_tensor_keys     [name], from ColossalAI: those tensors are the bytes of a pickle
  *   optimizer_states    {state: true}, with param_groups, from our own optim.safetensors: names are <fqn>.<state>
+ *   param_groups_pickle the same groups exactly, as a pickle in hexadecimal, which is not JSON
  * and {dropped name: kept name} for the ties that safetensors' save_model leaves out. */
 #include "format/safetensors_file.h"
 
@@ -91,6 +92,93 @@ static int claim_tensor(struct reading *reading, const char *name, const char *s
     return 0;
 }
 
+/* JSON has no tuples, and our exports spell NaN and the infinities as text. Of a group's options, only its members and
+ * their names were lists. `depth` is 0 for the list of groups. */
+static struct value groups_from_json(struct pickle *heap, const json_t *json, bool tuples, int depth)
+{
+    double number;
+    if (json_is_string(json) && tuples && json_to_number(json, &number))
+        return value_new_float(heap, number);
+    if (!json_is_array(json) && !json_is_object(json))
+        return value_from_json(heap, json, tuples);
+    VEC(struct value) items = {0};
+    const char *key;
+    const json_t *member;
+    size_t index;
+    json_array_foreach (json, index, member)
+        vec_push(&items, groups_from_json(heap, member, tuples, depth + 1));
+    json_object_foreach ((json_t *)json, key, member) {
+        bool is_option = depth == 1 ? !text_is(key, "params") && !text_is(key, "param_names") : tuples;
+        vec_push(&items, value_new_string(heap, key));
+        vec_push(&items, groups_from_json(heap, member, is_option, depth + 1));
+    }
+    struct value value = json_is_object(json) ? value_new_dict(heap, items.at, items.count)
+                         : tuples             ? value_new_tuple(heap, items.at, items.count)
+                                              : value_new_list(heap, items.at, items.count);
+    vec_free(&items);
+    return value;
+}
+
+static int groups_from_pickle(struct reading *reading, const char *hex, struct value *groups, struct error *err)
+{
+    const char *file = reading->image.data.file->name;
+    size_t digits = strspn(hex, "0123456789abcdefABCDEF");
+    if (hex[digits] || digits % 2)
+        return fail_file(err, EINVAL, file, "its param_groups_pickle is not hexadecimal; restore it from a copy");
+    uint8_t *bytes = xmalloc(digits / 2);
+    for (size_t i = 0; i < digits / 2; i++)
+        bytes[i] = (uint8_t)strtoul((char[]){hex[2 * i], hex[2 * i + 1], '\0'}, NULL, 16);
+    struct pickle *pickle = pickle_parse_bytes(bytes, digits / 2, file, err);
+    free(bytes);
+    if (!pickle)
+        return -1;
+    struct pickle_walk walk;
+    pickle_walk_begin(&walk, pickle, file, reading->saved->values);
+    int rc = pickle_walk_copy(&walk, pickle_root(pickle), 0, groups, err);
+    pickle_walk_end(&walk);
+    pickle_free(pickle);
+    return rc;
+}
+
+static int claim_groups(struct reading *reading, struct error *err)
+{
+    struct saved *saved = reading->saved;
+    const char *hex = json_get_text(reading->image.metadata, "param_groups_pickle");
+    json_t *json = hex ? NULL : embedded(&reading->image, "param_groups");
+    if (!hex && !json)
+        return 0;
+    struct item *item = saved_child(saved, reading->part->root, "param_groups");
+    struct value groups = json ? groups_from_json(saved->values, json, false, 0) : (struct value){0};
+    json_decref(json);
+    if (hex && groups_from_pickle(reading, hex, &groups, err) < 0) {
+        item->lost = true;
+        return -1;
+    }
+    claim_value(saved, item, reading->rank,
+                value_equal(groups, claims_first_value(item)) ? claims_first_value(item) : groups);
+    return 0;
+}
+
+static bool is_consumed(const struct reading *reading, const char *key)
+{
+    bool is_groups = text_is(key, "param_groups") || text_is(key, "param_groups_pickle");
+    return text_is(key, "DCP_SHARDING_INFO") || text_is(key, "DCP_VERSION") || text_is(key, "non_tensor_keys") ||
+           (reading->states && (is_groups || text_is(key, "optimizer_states")));
+}
+
+static void keep_metadata(struct reading *reading, const char *key, const json_t *text)
+{
+    struct saved *saved = reading->saved;
+    struct part *part = reading->part;
+    if (map_get_in(&saved->children, part, key))
+        return;
+    map_put_in(&saved->children, part, arena_strdup(&saved->arena, key), part);
+    if (!part->metadata.ref)
+        part->metadata = value_new_dict(saved->values, NULL, 0);
+    struct value pair[] = {value_new_string(saved->values, key), value_from_json(saved->values, text, false)};
+    value_append(saved->values, part->metadata, pair, 2);
+}
+
 static int claim_all(struct reading *reading, struct error *err)
 {
     const struct safetensors *image = &reading->image;
@@ -105,11 +193,11 @@ static int claim_all(struct reading *reading, struct error *err)
             kept && strchr(name, '.') && json_object_get(image->header, kept) && !json_object_get(image->header, name);
         if (is_tie && claim_tensor(reading, name, kept, err) < 0)
             return -1;
+        if (!is_tie && !is_consumed(reading, name))
+            keep_metadata(reading, name, value);
     }
-    json_t *groups = reading->states ? embedded(image, "param_groups") : NULL;
-    if (groups)
-        claim_value(reading->saved, saved_child(reading->saved, reading->part->root, "param_groups"), reading->rank,
-                    groups);
+    if (reading->states && claim_groups(reading, err) < 0)
+        return -1;
     const struct file *file = image->data.file;
     if (!image->complete)
         return fail_file(err, EIO, file->name,

@@ -4,15 +4,13 @@
 
 void saved_init(struct saved *saved, struct fileset *files, struct problems *problems)
 {
-    *saved = (struct saved){.files = files, .problems = problems};
+    *saved = (struct saved){.files = files, .problems = problems, .values = pickle_new()};
 }
 
 void saved_free(struct saved *saved)
 {
-    vec_each (item, &saved->items) {
-        json_decref((*item)->value);
+    vec_each (item, &saved->items)
         claims_drop(*item);
-    }
     vec_each (tensor, &saved->tensors)
         tensor_release(*tensor);
     vec_free(&saved->items);
@@ -20,6 +18,7 @@ void saved_free(struct saved *saved)
     vec_free(&saved->parts);
     vec_free(&saved->dcp_keys);
     map_free(&saved->children);
+    pickle_free(saved->values);
     arena_free(&saved->arena);
 }
 
@@ -71,9 +70,13 @@ struct item *saved_child(struct saved *saved, struct item *parent, const char *n
 
 struct item *saved_new_child(struct saved *saved, struct item *parent, const char *name)
 {
-    while (saved_find(saved, parent, name))
-        name = arena_format(&saved->arena, "%s (%zu)", name, saved->items.count);
-    return new_item(saved, parent, name);
+    const char *unused = name;
+    while (saved_find(saved, parent, unused))
+        unused = arena_format(&saved->arena, "%s (%zu)", unused, saved->items.count);
+    struct item *item = new_item(saved, parent, unused);
+    if (unused != name)
+        item->saved_name = value_new_string(saved->values, name);
+    return item;
 }
 
 struct tensor *saved_new_tensor(struct saved *saved, enum dtype dtype, const struct shape *shape)

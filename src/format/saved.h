@@ -1,8 +1,9 @@
 /* What format readers produce: the checkpoint as it was saved, a tree of items for each of its parts. The leaves are
- * tensors made of pieces, or other values as JSON. Readers give no meaning to names; the catalog does. */
+ * tensors made of pieces, or other values in their saved form. Readers give no meaning to names; the catalog does. */
 #pragma once
 
 #include "base/json.h"
+#include "codec/pickle_build.h"
 #include "store/fileset.h"
 #include "tensor/tensor.h"
 
@@ -11,10 +12,14 @@ struct item {
     const char *key; /* the key in the checkpoint, where that is not the path joined by dots */
     struct item *parent, *first, *last, *next;
     struct tensor *tensor; /* several items may share one */
-    json_t *value;
-    bool sharded;               /* rank files recorded how it is cut */
-    bool is_list, has_odd_keys; /* its children's names were positions; or were keys that are not text */
-    bool lost;                  /* its name is known, and nothing else */
+    struct value value;    /* It is absent for a tensor or a container. */
+    /* The key or position under which its parent held it, in its saved type. Absent means the text `name`. */
+    struct value saved_name;
+    /* For an item with children, an empty container of its class and attributes, for value_new_like. Absent means a
+     * plain dict. It is opaque for an object that cannot be built again. */
+    struct value container;
+    bool sharded; /* Rank files recorded how it is cut. */
+    bool lost;    /* Its name is known, and nothing else. */
 
     struct claims *claims; /* what files have said of it, until that is settled */
     const char *path;      /* where the catalog has put it */
@@ -38,15 +43,19 @@ struct part {
     bool incomplete; /* a lost file may have held items that nothing else names */
     bool from_ranks;
     size_t order; /* of its unit: the likeliest model comes first */
+    /* A dict of safetensors' __metadata__, less the keys that ckptfs consumes; where files differ, the first counts.
+     * It is absent if no file has any other key. */
+    struct value metadata;
 };
 
 /* A key of a DCP folder, kept so that an export can repeat it. */
 struct dcp_key {
     const char *folder, *key;
-    const char *steps;   /* its path in the state dict, as a JSON array; NULL if none was saved */
-    struct item *item;   /* while reading */
-    const char *path;    /* in the catalog: the tensor that it became, or NULL */
-    struct packed bytes; /* a bytes item; no file for a tensor */
+    const char *steps_json; /* The same as `steps`, in the form that the index keeps. */
+    struct item *item;      /* while reading */
+    const char *path;       /* in the catalog: the tensor that it became, or NULL */
+    struct packed bytes;    /* a bytes item; no file for a tensor */
+    struct value steps;     /* Its path in the state dict, as a tuple of text and ints; absent if none was saved. */
 };
 
 struct saved {
@@ -70,6 +79,7 @@ struct saved {
     VEC(struct dcp_key) dcp_keys;
     struct error first_loss; /* why the first unreadable file was so */
 
+    struct pickle *values; /* The one heap of every value in the parts, items and keys. */
     struct arena arena;
     struct map children;
     VEC(struct item *) items;

@@ -2,15 +2,16 @@
 
 #include "base/checked.h"
 #include "base/threads.h"
+#include "base/unicode.h"
 #include "format/claims.h"
 #include "format/placed.h"
 
-enum { MARK_SEARCHED = MARK_FIRST_FREE, MARK_OPENS = 2 * MARK_FIRST_FREE, MARK_UNFOLDED = 4 * MARK_FIRST_FREE };
+enum { MARK_SEARCHED = MARK_FIRST_FREE, MARK_OPENS = 2 * MARK_FIRST_FREE };
 
 void unfolder_begin(struct unfolder *unfolder, struct saved *saved, struct torchsave *save, int rank)
 {
     *unfolder = (struct unfolder){saved, save, rank};
-    pickle_walk_begin(&unfolder->walk, save->pickle, save->window.file->name);
+    pickle_walk_begin(&unfolder->walk, save->pickle, save->window.file->name, saved->values);
 }
 
 void unfolder_end(struct unfolder *unfolder)
@@ -40,12 +41,36 @@ static bool opens(struct unfolder *unfolder, struct value value, int depth)
 
 static int unfold_at(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err);
 
-static int unfold_child(struct unfolder *unfolder, struct value value, struct item *parent, const char *name, int depth,
-                        struct error *err)
+static bool text_is_utf8(const char *text)
+{
+    for (size_t left = strlen(text), size; left; text += size, left -= size)
+        if ((size = (uint8_t)*text < 0x80 ? 1 : text_utf8_length(text, left)) == 0)
+            return false;
+    return true;
+}
+
+static int check_name(const struct unfolder *unfolder, const char *name, struct error *err)
 {
     if (strlen(name) > MAX_KEY_BYTES)
         return fail_file(err, PAST_LIMIT, unfolder->walk.name, "a key is past the limit of %d bytes", MAX_KEY_BYTES);
+    return 0;
+}
+
+static int unfold_child(struct unfolder *unfolder, struct value value, struct item *parent, const char *name, int depth,
+                        struct error *err)
+{
+    if (check_name(unfolder, name, err) < 0)
+        return -1;
     return unfold_at(unfolder, value, saved_child(unfolder->saved, parent, name), depth + 1, err);
+}
+
+static int claim_copy(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err)
+{
+    struct value copy = claims_first_value(item);
+    if (pickle_walk_copy(&unfolder->walk, value, depth, &copy, err) < 0)
+        return -1;
+    claim_value(unfolder->saved, item, unfolder->rank, copy.ref ? copy : value_new_none(unfolder->saved->values));
+    return 0;
 }
 
 static bool is_listed(const char *name, const char *const *list)
@@ -55,25 +80,80 @@ static bool is_listed(const char *name, const char *const *list)
     return list && *list;
 }
 
+/* Appends the name of a container's member, and gives its key or position unless that is the same text. */
+static int name_member(struct unfolder *unfolder, struct value container, size_t index, int depth, struct buffer *name,
+                       struct value *key, struct error *err)
+{
+    struct value given = value_key(container, index);
+    const char *text = value_string(given);
+    if (!value_is_dict(container)) {
+        buffer_int(name, (int64_t)index);
+        *key = value_new_int(unfolder->saved->values, (int64_t)index);
+    } else if (placed_is_tensor(given)) { /* As text, all tensors look alike. */
+        buffer_printf(name, "(key %zu)", index);
+        *key = value_new_opaque(unfolder->saved->values, "a tensor as a key");
+    } else if (text && text_is_utf8(text)) {
+        buffer_puts(name, text);
+        return pickle_walk_step(&unfolder->walk, value_show_cost(given), depth, err);
+    } else if (pickle_walk_copy(&unfolder->walk, given, depth, key, err) == 0) {
+        value_key_text(name, *key);
+    } else {
+        return -1;
+    }
+    return 0;
+}
+
+/* Keys such as 1 and "1" have one name, so the later one's is lengthened. */
+static struct item *member_item(struct unfolder *unfolder, struct item *parent, size_t index, struct buffer *name,
+                                struct value key, const struct map *taken)
+{
+    struct saved *saved = unfolder->saved;
+    struct item *item = saved_find(saved, parent, buffer_text(name));
+    if (item && map_get(taken, item->name) && !value_equal(item->saved_name, key)) {
+        key = key.ref ? key : value_new_string(saved->values, buffer_text(name));
+        buffer_printf(name, " (key %zu)", index);
+        item = saved_find(saved, parent, buffer_text(name));
+    }
+    if (!item) {
+        item = saved_child(saved, parent, buffer_text(name));
+        item->saved_name = key;
+    }
+    return item;
+}
+
+static bool has_only_text_keys(struct value value)
+{
+    for (size_t i = 0; value_is_dict(value) && i < value_length(value); i++)
+        if (!value_string(value_key(value, i)))
+            return false;
+    return true;
+}
+
 static int unfold_members(struct unfolder *unfolder, struct value value, const char *const *skipped, struct item *item,
                           int depth, struct error *err)
 {
+    if (saved_check_keys(value_length(value), unfolder->walk.name, err) < 0)
+        return -1;
+    if (!item->container.ref && (value_class(value) || value_is_sequence(value)))
+        item->container = copier_like(&unfolder->walk.copier, value, NULL, 0);
     struct buffer name = {0};
-    bool is_dict = value_is_dict(value);
-    int rc = saved_check_keys(value_length(value), unfolder->walk.name, err);
+    struct map taken = {0};
+    bool may_clash = !has_only_text_keys(value);
+    int rc = 0;
     for (size_t i = 0; rc == 0 && i < value_length(value); i++) {
+        struct value key = {0};
         name.length = 0;
-        item->is_list = !is_dict;
-        item->has_odd_keys |= is_dict && !value_string(value_key(value, i));
-        if (is_dict && placed_is_tensor(value_key(value, i))) /* as text, all tensors look alike */
-            buffer_printf(&name, "(key %zu)", i);
-        else if (is_dict)
-            rc = pickle_key_text(&unfolder->walk, value_key(value, i), depth, &name, err);
-        else
-            buffer_int(&name, (int64_t)i);
-        if (rc == 0 && !is_listed(buffer_text(&name), skipped))
-            rc = unfold_child(unfolder, value_at(value, i), item, buffer_text(&name), depth, err);
+        if (name_member(unfolder, value, i, depth, &name, &key, err) < 0 ||
+            check_name(unfolder, buffer_text(&name), err) < 0) {
+            rc = -1;
+        } else if (!is_listed(buffer_text(&name), skipped)) {
+            struct item *child = member_item(unfolder, item, i, &name, key, &taken);
+            if (may_clash)
+                map_put(&taken, child->name, child);
+            rc = unfold_at(unfolder, value_at(value, i), child, depth + 1, err);
+        }
     }
+    map_free(&taken);
     buffer_free(&name);
     return rc;
 }
@@ -114,10 +194,17 @@ static int unfold_object(struct unfolder *unfolder, struct value object, struct 
     struct value arguments = value_arguments(object), state = value_state(object);
     if (is_module(object))
         return unfold_module(unfolder, object, "", item, depth, err);
-    if (value_length(object))
+    if (value_length(object) && !value_is_a(object, "Counter") && !value_is_a(object, "frozenset"))
         return unfold_members(unfolder, object, NULL, item, depth, err);
-    claim_value(unfolder->saved, saved_child(unfolder->saved, item, "$class"), unfolder->rank,
-                json_text(value_class(object)));
+    struct saved *saved = unfolder->saved;
+    const char *class = value_class(object);
+    struct item *named = saved_child(saved, item, "$class");
+    struct value name = claims_first_value(named);
+    if (!name.ref || !text_is(value_string(name), class))
+        name = class ? value_new_string(saved->values, class) : value_new_none(saved->values);
+    claim_value(saved, named, unfolder->rank, name);
+    if (!item->container.ref)
+        item->container = value_new_opaque(saved->values, class ? class : "an object");
     if (value_length(arguments) && unfold_child(unfolder, arguments, item, "$args", depth, err) < 0)
         return -1;
     return value_is_set(state) ? unfold_child(unfolder, state, item, "$state", depth, err) : 0;
@@ -180,6 +267,8 @@ static int unfold_at(struct unfolder *unfolder, struct value value, struct item 
         return -1;
     if (is_unusual_tensor(value))
         note_unusual_tensor(unfolder, value, item);
+    if (is_quantized(value) && !item->container.ref)
+        item->container = value_new_opaque(saved->values, "a quantized tensor");
     if (is_quantized(value)) /* its integers alone would pass for its values */
         return unfold_tensor(unfolder, value, saved_child(saved, item, "int_repr"), err) < 0
                    ? -1
@@ -190,14 +279,10 @@ static int unfold_at(struct unfolder *unfolder, struct value value, struct item 
     uint8_t *mark = &unfolder->walk.marks[value_slot(value)];
     bool is_object = value_kind(value) == VALUE_OBJECT;
     bool again =
-        *mark & MARK_ON_PATH || (is_object && *mark & MARK_UNFOLDED && !value_length(value) && !is_module(value));
-    if (again || !(opens(unfolder, value, depth) || is_state_table(item, value))) {
-        json_t *shown = pickle_to_json(&unfolder->walk, value, depth, err);
-        if (shown)
-            claim_value(saved, item, unfolder->rank, shown);
-        return shown ? 0 : -1;
-    }
-    *mark |= MARK_ON_PATH | MARK_UNFOLDED | MARK_SHOWN;
+        *mark & MARK_ON_PATH || (is_object && *mark & MARK_OPENED && !value_length(value) && !is_module(value));
+    if (again || !(opens(unfolder, value, depth) || is_state_table(item, value)))
+        return claim_copy(unfolder, value, item, depth, err);
+    *mark |= MARK_ON_PATH | (is_object ? MARK_OPENED : 0);
     int rc = is_object ? unfold_object(unfolder, value, item, depth, err)
                        : unfold_members(unfolder, value, NULL, item, depth, err);
     *mark &= (uint8_t)~MARK_ON_PATH;

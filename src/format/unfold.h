@@ -1,8 +1,9 @@
 /* Turns what torch.save wrote into claims on items. Containers are opened as far as they hold tensors or an
- * optimizer's state; whatever else there is stays one JSON value. */
+ * optimizer's state; whatever else there is stays one value. */
 #pragma once
 
 #include "codec/pickle_json.h"
+#include "codec/pickle_walk.h"
 #include "codec/torchsave.h"
 #include "format/saved.h"
 

@@ -1,5 +1,6 @@
 /* The pickle parser on pickles spelt out by hand, and on what our writer makes. */
 #include "codec/pickle_json.h"
+#include "codec/pickle_walk.h"
 #include "codec/pickle_write.h"
 #include "samples.h"
 
@@ -64,11 +65,7 @@ static struct pickle *parse(const void *bytes, size_t length)
 
 static json_t *to_json(const struct pickle *pickle)
 {
-    struct pickle_walk walk;
-    pickle_walk_begin(&walk, pickle, "sample");
-    json_t *shown = pickle_to_json(&walk, pickle_root(pickle), 0, &last_error);
-    pickle_walk_end(&walk);
-    return shown;
+    return value_to_json(pickle_root(pickle));
 }
 
 static void check_prefixes_fail(const void *bytes, size_t length)
@@ -162,9 +159,9 @@ static void bombs_parse_but_do_not_expand(void)
         struct pickle *pickle = parse(bytes.data, bytes.length);
         struct pickle_walk walk;
         CHECK(pickle);
-        pickle_walk_begin(&walk, pickle, "sample");
+        pickle_walk_begin(&walk, pickle, "sample", NULL);
         walk.budget = min_u64(walk.budget, 10000); /* the same end, sooner */
-        CHECK(!pickle_to_json(&walk, pickle_root(pickle), 0, &last_error) && last_error.code == PAST_LIMIT);
+        CHECK(pickle_walk_charge(&walk, pickle_root(pickle), 0, &last_error) < 0 && last_error.code == PAST_LIMIT);
         pickle_walk_end(&walk);
         pickle_free(pickle);
         buffer_free(&bytes);

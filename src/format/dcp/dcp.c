@@ -48,38 +48,43 @@ static int refuse(const struct dcp *dcp, const char *key, const char *why, struc
     return fail_file(err, EINVAL, dcp->metadata->name, "is damaged: %s %s", key ? key : "a key", why);
 }
 
-/* NULL unless it is a short list of names and positions. */
-static json_t *steps_of(struct value path)
+/* The result is absent unless the path is a short list of names and positions. */
+static struct value steps_of(struct pickle *heap, struct value path)
 {
-    json_t *steps = value_length(path) && value_length(path) < MAX_NESTING ? json_array() : NULL;
-    for (size_t i = 0, bytes = 0; steps && i < value_length(path); i++) {
+    struct value steps[MAX_NESTING];
+    size_t count = value_length(path);
+    if (count == 0 || count >= MAX_NESTING)
+        return (struct value){0};
+    for (size_t i = 0, bytes = 0; i < count; i++) {
         const char *name = value_string(value_at(path, i));
         int64_t position;
         bytes += name ? strlen(name) : 0;
-        if (bytes <= MAX_KEY_BYTES && (name || value_int(value_at(path, i), &position))) {
-            json_array_append_new(steps, name ? json_text(name) : json_integer(position));
-        } else {
-            json_decref(steps);
-            steps = NULL;
-        }
+        if (bytes > MAX_KEY_BYTES || (!name && !value_int(value_at(path, i), &position)))
+            return (struct value){0};
+        steps[i] = name ? value_new_string(heap, name) : value_new_int(heap, position);
     }
-    return steps;
+    return value_new_tuple(heap, steps, count);
 }
 
-static struct item *make_item(struct dcp *dcp, const char *key, const json_t *steps)
+static struct item *make_item(struct dcp *dcp, const char *key, struct value steps)
 {
     struct saved *saved = dcp->saved;
     struct item *item = dcp->part->root;
-    size_t count = json_array_size(steps);
+    size_t count = value_length(steps);
     for (size_t i = 0; i < count; i++) {
-        const json_t *step = json_array_get(steps, i);
+        struct value step = value_at(steps, i);
+        bool is_position = !value_string(step);
         char digits[24];
-        snprintf(digits, sizeof digits, "%lld", json_integer_value(step));
-        const char *name = json_is_string(step) ? json_string_value(step) : digits;
-        item->is_list = json_is_integer(step);
+        if (is_position)
+            snprintf(digits, sizeof digits, "%" PRId64, value_int_or(step, 0));
+        const char *name = is_position ? digits : value_string(step);
+        if (is_position != value_is_sequence(item->container))
+            item->container = is_position ? value_new_list(saved->values, NULL, 0) : (struct value){0};
         const struct item *existing = saved_find(saved, item, name);
         item = existing && (i + 1 == count || existing->key) ? saved_new_child(saved, item, name)
                                                              : saved_child(saved, item, name);
+        if (is_position)
+            item->saved_name = step;
     }
     item = count ? item : saved_new_child(saved, item, key);
     item->key = key;
@@ -93,19 +98,15 @@ static struct key *add_key(struct dcp *dcp, const char *name, struct value path)
     struct key *key = map_get(&dcp->keys, name);
     if (key)
         return key;
-    json_t *steps = steps_of(path);
-    struct buffer text = {0};
-    json_write(&text, steps);
+    struct value steps = steps_of(saved->values, path);
     name = arena_strdup(&saved->arena, name);
     key = arena_new(&saved->arena, struct key);
     key->number = saved->dcp_keys.count;
     vec_push(&saved->dcp_keys,
-             (struct dcp_key){dcp->unit->folder, name, steps ? arena_strdup(&saved->arena, buffer_text(&text)) : NULL,
-                              make_item(dcp, name, steps)});
+             (struct dcp_key){
+                 .folder = dcp->unit->folder, .key = name, .item = make_item(dcp, name, steps), .steps = steps});
     map_put(&dcp->keys, name, key);
     vec_push(&dcp->key_list, key);
-    json_decref(steps);
-    buffer_free(&text);
     return key;
 }
 

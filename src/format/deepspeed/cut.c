@@ -34,15 +34,16 @@ static int64_t partition_of(const struct cutter *cutter, int rank)
 
 static bool is_scalar(const struct ds_flat *flat)
 {
-    return flat->value
-               ? json_is_number(flat->value)
+    double number;
+    return flat->value.ref
+               ? value_number(flat->value, &number)
                : flat->array.shape.ndim == 0 || (text_is(flat->state, "step") && shape_count(&flat->array.shape) == 1);
 }
 
 static bool fits(const struct cutter *cutter, const struct ds_flat *flat, int64_t stretch)
 {
     int64_t length = flat->array.shape.dim[0];
-    if (flat->value || flat->array.shape.ndim != 1 || (length > 1 && flat->array.strides[0] != 1))
+    if (flat->value.ref || flat->array.shape.ndim != 1 || (length > 1 && flat->array.strides[0] != 1))
         return false;
     if (cutter->ds->stage3)
         return length == stretch;
@@ -129,11 +130,12 @@ static struct source source_of_flat(struct ds *ds, const struct ds_flat *flat, e
     union {
         int64_t whole;
         double real;
-    } number = {json_integer_value(flat->value)};
-    if (json_is_real(flat->value))
-        number.real = json_real_value(flat->value);
-    *dtype = !flat->value ? flat->array.dtype : json_is_real(flat->value) ? DT_FLOAT64 : DT_INT64;
-    return flat->value ? source_of_constant(&number, *dtype) : source_of_array(&flat->array, &ds->saved->arena);
+    } number = {0};
+    bool is_whole = value_whole_number(flat->value, &number.whole);
+    if (!is_whole)
+        value_number(flat->value, &number.real);
+    *dtype = !flat->value.ref ? flat->array.dtype : is_whole ? DT_INT64 : DT_FLOAT64;
+    return flat->value.ref ? source_of_constant(&number, *dtype) : source_of_array(&flat->array, &ds->saved->arena);
 }
 
 static void show_by_rank(struct cutter *cutter, const struct ds_flat *flat)
@@ -145,8 +147,8 @@ static void show_by_rank(struct cutter *cutter, const struct ds_flat *flat)
     item = saved_child(saved, item,
                        arena_format(&saved->arena, "%s%zu", cutter->frozen ? "frozen" : "buffer", cutter->number));
     item = *flat->state ? saved_new_child(saved, item, flat->state) : item;
-    item->value = json_incref(flat->value);
-    if (!flat->value)
+    item->value = flat->value;
+    if (!flat->value.ref)
         item->tensor = saved_tensor_of(saved, &flat->array, ds_global_rank(cutter->ds, cutter->slice, flat->rank));
 }
 

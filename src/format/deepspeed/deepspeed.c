@@ -26,7 +26,9 @@ void ds_add_to_group(struct ds *ds, int64_t group, const char *name)
     if (map_get(&ds->grouped, name))
         return;
     map_put(&ds->grouped, name, ds);
-    json_array_append_new(json_object_get(json_array_get(ds->groups, (size_t)group), "params"), json_text(name));
+    struct value params = value_get(value_at(ds->groups, (size_t)group), "params");
+    if (params.ref)
+        value_append(ds->saved->values, params, (struct value[]){value_new_string(ds->saved->values, name)}, 1);
 }
 
 struct survey {
@@ -218,8 +220,8 @@ static int read_all(struct ds *ds, struct error *err)
     else if (ds->optimizer_prefix && (ds->has_experts || json_array_size(ds->expert_counts) || ds->has_layers ||
                                       ds->slice_count > ds->tp_degree))
         find_lost_weights(ds);
-    if (json_array_size(ds->groups))
-        saved_child(saved, ds_states(ds, ds->main)->parent, "param_groups")->value = json_incref(ds->groups);
+    if (value_length(ds->groups))
+        saved_child(saved, ds_states(ds, ds->main)->parent, "param_groups")->value = ds->groups;
     if (ds->offloaded)
         show_offloaded(ds, fileset_join(saved->files, ds->listing->folder, "offloaded_tensors"),
                        saved_child(saved, ds->by_rank->root, "offloaded_tensors"), 0);
@@ -241,8 +243,6 @@ static void declare_containers(struct ds *ds)
 static void free_buffers(ds_buffers *buffers)
 {
     vec_each (buffer, buffers) {
-        vec_each (flat, &buffer->flats)
-            json_decref(flat->value);
         vec_free(&buffer->flats);
         vec_free(&buffer->parameters);
     }
@@ -254,7 +254,7 @@ int read_deepspeed(struct saved *saved, const struct unit *unit, struct error *e
     struct ds ds = {saved,
                     fileset_list(saved->files, unit->folder),
                     .ties = json_object(),
-                    .groups = json_array(),
+                    .groups = value_new_list(saved->values, NULL, 0),
                     .tp_info = json_object(),
                     .expert_counts = json_array()};
     struct survey survey = {0};
@@ -273,7 +273,6 @@ int read_deepspeed(struct saved *saved, const struct unit *unit, struct error *e
     map_free(&ds.present);
     map_free(&ds.grouped);
     json_decref(ds.ties);
-    json_decref(ds.groups);
     json_decref(ds.tp_info);
     json_decref(ds.expert_counts);
     return rc;

@@ -20,7 +20,7 @@ struct ds_flat {
     int rank;
     struct file *file;
     struct array array;
-    json_t *value; /* in place of the array, for what is no tensor */
+    struct value value; /* in place of the array, for what is no tensor */
 };
 
 /* Parameters that lie end to end: a group at stages 1 and 2, a sub-group or one frozen parameter at stage 3. */
@@ -52,8 +52,8 @@ struct ds {
     bool stage3, universal, offloaded, has_layers, has_experts, auto_ep;
     bool experts_last; /* an expert's partitions are on neighbouring ranks, which is not the default */
     struct map present, buffer_names, grouped;
-    json_t *ties;   /* {second name: stored name} */
-    json_t *groups; /* the options of each */
+    json_t *ties;        /* {second name: stored name} */
+    struct value groups; /* a list of the options of each, in saved->values */
     json_t *tp_info, *expert_counts;
 };
 

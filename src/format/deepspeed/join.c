@@ -115,7 +115,7 @@ void ds_join_ranks(struct ds *ds)
     joiner.shapes = xcalloc((size_t)ds->tp_degree, sizeof *joiner.shapes);
     for (int rank = 0; rank < ds->tp_degree; rank++) {
         item_each (weight, ds_model(ds, ds->slices[rank].part))
-            if (!weight->value)
+            if (!weight->value.ref)
                 join_item(&joiner, NULL, weight);
         item_each (owner, ds_states(ds, ds->slices[rank].part))
             item_each (state, owner)

@@ -16,7 +16,9 @@ struct batch {
 
 static int add_json(struct unfolder *unfolder, struct value value, json_t *into, struct error *err)
 {
-    json_t *more = value_is_set(value) ? pickle_to_json(&unfolder->walk, value, 0, err) : json_null(), *member;
+    if (pickle_walk_charge(&unfolder->walk, value, 0, err) < 0)
+        return -1;
+    json_t *more = value_to_json(value), *member;
     const char *key;
     json_object_foreach (more, key, member) { /* each pipeline stage lists its own */
         json_t *known = json_object_get(into, key);
@@ -25,7 +27,7 @@ static int add_json(struct unfolder *unfolder, struct value value, json_t *into,
     }
     json_array_extend(into, more);
     json_decref(more);
-    return more ? 0 : -1;
+    return 0;
 }
 
 static int read_weights(struct ds *ds, struct part *part, struct value weights, const char *prefix,

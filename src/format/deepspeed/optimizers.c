@@ -63,7 +63,7 @@ int ds_add_flat(struct ds *ds, struct ds_buffer *buffer, const char *state, int 
     if (!value_is_set(value))
         return 0;
     if (torchsave_is_array(value) ? torchsave_array(unfolder->save, value, &flat.array, err) < 0
-                                  : !(flat.value = pickle_to_json(&unfolder->walk, value, 0, err)))
+                                  : pickle_walk_copy(&unfolder->walk, value, 0, &flat.value, err) < 0)
         return -1;
     vec_push(&buffer->flats, flat);
     return 0;
@@ -75,19 +75,32 @@ static void assign(struct ds_slice *slice, size_t buffer, size_t group)
         slice->buffers.at[buffer].group = (int64_t)group;
 }
 
+/* The group starts with no members: ds_add_to_group gives it their names. */
+static int add_group(struct ds *ds, struct value group, struct unfolder *unfolder, struct error *err)
+{
+    struct pickle *heap = ds->saved->values;
+    struct value copy = {0}, options = value_new_dict(heap, NULL, 0);
+    struct value params[] = {value_new_string(heap, "params"), value_new_list(heap, NULL, 0)};
+    if (value_is_dict(group) && pickle_walk_copy(&unfolder->walk, group, 0, &copy, err) < 0)
+        return -1;
+    for (size_t i = 0; i < value_length(copy); i++) {
+        struct value pair[] = {value_key(copy, i), value_at(copy, i)};
+        if (!text_is(value_string(pair[0]), "param_names"))
+            value_append(heap, options, text_is(value_string(pair[0]), "params") ? params : pair, 2);
+    }
+    if (!value_get(options, "params").ref)
+        value_append(heap, options, params, 2);
+    value_append(heap, ds->groups, &options, 1);
+    return 0;
+}
+
 int ds_read_groups(struct ds *ds, struct ds_slice *slice, struct value groups, struct unfolder *unfolder,
                    struct error *err)
 {
     for (size_t g = 0; g < min_u64(value_length(groups), MOST_BUFFERS); g++) {
         struct value group = value_at(groups, g), members = value_get(group, "params");
-        if (g == json_array_size(ds->groups)) {
-            json_t *options = value_is_dict(group) ? pickle_to_json(&unfolder->walk, group, 0, err) : json_object();
-            if (!options)
-                return -1;
-            json_object_del(options, "param_names");
-            json_object_set_new(options, "params", json_array());
-            json_array_append_new(ds->groups, options);
-        }
+        if (g == value_length(ds->groups) && add_group(ds, group, unfolder, err) < 0)
+            return -1;
         if (pickle_walk_step(&unfolder->walk, 1 + value_length(members), 0, err) < 0)
             return -1;
         if (!ds->stage3)
@@ -188,7 +201,7 @@ static int use_file(void *context, size_t rank, struct unfolder *unfolder, struc
 
 static bool same_step(const struct ds_flat *a, const struct ds_flat *b)
 {
-    return a->value || b->value ? json_equal(a->value, b->value) : a->array.crc == b->array.crc;
+    return a->value.ref || b->value.ref ? value_equal(a->value, b->value) : a->array.crc == b->array.crc;
 }
 
 static bool is_step(const struct ds_flat *flat)

@@ -257,8 +257,12 @@ int read_unindexed(struct saved *saved, const struct unit *unit, struct error *e
 int read_json(struct saved *saved, const struct unit *unit, struct error *err)
 {
     struct file *file = fileset_add(saved->files, unit->folder, unit->files.at[0].name);
-    json_t *value = file->stamp.size <= LARGEST_SETTINGS ? load_json(file, err) : NULL;
-    if (value) /* it is a courtesy: one that Jansson cannot hold is still in the folder */
+    struct buffer text = {0};
+    struct value value = {0};
+    if (file->stamp.size <= LARGEST_SETTINGS && window_read_text(window_whole(file), &text, err) == 0)
+        value = value_parse_json(saved->values, buffer_text(&text), text.length, file->name, err);
+    buffer_free(&text);
+    if (value.ref) /* A file that cannot be shown is still in the folder. */
         saved_add_part(saved, unit->label, PART_SIDE)->root->value = value;
     return 0;
 }
