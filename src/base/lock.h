@@ -25,6 +25,7 @@ enum lock_rank {
 
     LOCK_UNPACK_APPEND, /* The end of the scratch file of decompressed data. */
     LOCK_UNPACK_CACHE,  /* The table of what that file holds. */
+    LOCK_RUNS,          /* The cache of what run folders hold. */
     LOCK_PROBLEMS,      /* A list of problems. */
     LOCK_DESCRIPTORS,   /* The cache of open files. */
     LOCK_WATCHES,       /* The watches for writes to files. */

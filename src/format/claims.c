@@ -82,6 +82,15 @@ bool claims_prefer_file(struct item *item, const struct file *file)
     return false;
 }
 
+bool claims_start_at_origin(const struct item *item)
+{
+    for (size_t i = 0; item->claims && i < item->claims->list.count; i++)
+        for (int axis = 0; axis < item->claims->list.at[i].ndim; axis++)
+            if (item->claims->list.at[i].start[axis] != 0)
+                return false;
+    return true;
+}
+
 void claims_infer_whole(struct item *item, bool certain)
 {
     struct shape whole = {.ndim = item->claims->list.at[0].ndim};

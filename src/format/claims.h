@@ -22,6 +22,8 @@ struct value claims_first_value(const struct item *item);
 void claims_drop(struct item *item);
 /* If some claim comes from this file, drops the others and returns true. */
 bool claims_prefer_file(struct item *item, const struct file *file);
+/* Whether no claim on the item has an offset. */
+bool claims_start_at_origin(const struct item *item);
 /* Gives each shard the smallest whole that holds them all, or makes them unplaced if that is not `certain`. */
 void claims_infer_whole(struct item *item, bool certain);
 

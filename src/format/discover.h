@@ -1,11 +1,13 @@
-/* Decides which units make up a checkpoint, and whether a folder is one checkpoint or a run of them. */
+/* Decides which units make up a checkpoint, and which sub-folders could be other checkpoints. */
 #pragma once
 
 #include "format/unit.h"
 
-/* The units of a folder and of its model and optimizer sub-folders, the model's first; `only` may be NULL. */
-void discover_units(struct fileset *files, const char *only, units *found);
-/* Whether its name says that a sub-folder holds only a model, or only an optimizer. */
-bool is_part_folder(const char *name);
-/* The name under which a run lists a unit. */
-const char *step_name(struct fileset *files, const struct unit *unit);
+/* Appends the units of the root and of the sub-folders that hold its parts, the likeliest model first. */
+void discover_folder(struct fileset *files, units *found);
+/* Appends the units of one file of the root, with its optimizer's; or, if no file has the name, those of that step. */
+int discover_step(struct fileset *files, const char *name, units *found, struct error *err);
+/* Appends the names that the optimizer's file may have which goes with a model's, as optimizer_3.pt with model_3.pt. */
+void discover_optimizer_names(struct arena *arena, const char *model_file, strings *names);
+/* Appends the root's sub-folders, but for those that are hidden, temporary, or parts of the checkpoint `found`. */
+void discover_other_folders(struct fileset *files, const units *found, strings *names);

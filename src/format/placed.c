@@ -1,9 +1,10 @@
 /* DTensor and ShardedTensor are _rebuild_from_type_v2(_rebuild_wrapper_subclass, class, (class, dtype, global size,
- * ...), state), with their data in the state. A ColoTensor is an ordinary local tensor with a dist_spec. */
+ * ...), state), with their data in the state. A format may place tensors of a class of its own. */
 #include "format/placed.h"
 
 #include "base/checked.h"
 #include "format/claims.h"
+#include "format/table.h"
 
 enum { MOST_MESH_AXES = 8, SHARDS_OF_SHARDED_TENSOR = 0, METADATA_OF_SHARDED_TENSOR };
 
@@ -128,31 +129,13 @@ static bool place_dtensor(struct torchsave *save, struct value spec, const struc
     return true;
 }
 
-static bool place_colo_tensor(struct value state, const struct shape *local, struct shape *whole, struct box *box)
+static bool place_by_format(struct saved *saved, struct value state, const struct shape *local, struct shape *whole,
+                            struct box *box)
 {
-    struct value spec = state_field(state, "dist_spec"), group = state_field(state, "process_group");
-    int64_t axes[MAX_AXES], parts[MAX_AXES];
-    int count = value_ints(value_field(spec, "dims"), axes, MAX_AXES);
-    int64_t degree = value_int_or(value_field(group, "_tp_degree"), 0),
-            number = value_int_or(value_field(group, "_rank"), -1);
-    *whole = *local;
-    *box = box_whole(local);
-    if (text_is(value_string(value_at(value_arguments(value_field(spec, "placement")), 0)), "r"))
-        return true;
-    if (count < 1 || value_ints(value_field(spec, "num_partitions"), parts, MAX_AXES) != count || degree < 1 ||
-        number < 0)
-        return false;
-    number %= degree;
-    for (int i = count - 1; i >= 0; i--) {
-        int64_t axis = axes[i] < 0 ? axes[i] + local->ndim : axes[i];
-        if (axis < 0 || axis >= local->ndim || parts[i] < 1 || degree % parts[i] ||
-            !checked_mul(local->dim[axis], parts[i], &whole->dim[axis]))
-            return false;
-        box->start[axis] = number % parts[i] * local->dim[axis];
-        number /= parts[i];
-        degree /= parts[i];
-    }
-    return shape_is_sane(whole);
+    format_each (format)
+        if ((*format)->place_tensor && (*format)->place_tensor(saved, state, local, whole, box))
+            return true;
+    return false;
 }
 
 static void claim_shard(struct saved *saved, struct item *item, int rank, struct array *array,
@@ -206,10 +189,8 @@ int placed_claim(struct saved *saved, struct item *item, int rank, struct torchs
         bool placed = read_shape(value_at(value_at(value_arguments(value), 2), 2), &whole) &&
                       place_dtensor(save, state_field(state, "_spec"), &whole, &box);
         claim_shard(saved, item, rank, &array, &whole, placed ? &box : NULL);
-    } else if (value_is_set(state_field(state, "dist_spec"))) {
-        saved->by_colossalai = true;
-        bool placed = place_colo_tensor(state, &array.shape, &whole, &box);
-        claim_shard(saved, item, rank, &array, &whole, placed ? &box : NULL);
+    } else if (value_is_set(state) && place_by_format(saved, state, &array.shape, &whole, &box)) {
+        claim_shard(saved, item, rank, &array, &whole, box.ndim >= 0 ? &box : NULL);
     } else {
         claim_array(saved, item, rank, &array, PLACED_WHOLE, NULL, NULL);
     }

@@ -1,4 +1,4 @@
-/* Pickled tensors that know their place in a larger one: DTensor, ShardedTensor and ColossalAI's ColoTensor. */
+/* Pickled tensors that know their place in a larger one: DTensor, ShardedTensor and the formats' own classes. */
 #pragma once
 
 #include "codec/torchsave.h"

@@ -1,151 +1,235 @@
-/* The steps of a run folder, and how to tell that a save is still being written. */
+/* The steps of a run folder, and how to tell that a save is still being written.
+ *
+ * Whether a name is a step depends on the names around it, so a look-up needs the units of the whole folder. `ls -l`
+ * makes a look-up for each of thousands of steps. The last few runs are therefore cached, for as long as their folders
+ * do not change. Whether a step has finished is never cached. */
+#include "format/run.h"
+
 #include "base/checked.h"
+#include "base/lock.h"
 #include "base/threads.h"
-#include "codec/safetensors.h"
-#include "codec/sniff.h"
-#include "codec/zip.h"
 #include "format/discover.h"
 #include "format/format.h"
 
+#define SECOND_NS 1000000000LL
 /* A save that has not changed for this long is not in progress but damaged, and damage is shown. */
-#define QUIET_NS (600 * 1000000000LL)
+#define QUIET_NS (600 * SECOND_NS)
+/* Two changes of a folder that are closer than this may leave it with the same ctime. */
+#define CLOCK_TICK_NS (SECOND_NS / 50)
 
-bool file_is_whole(struct file *file)
+enum { CACHED_RUNS = 8 };
+
+/* It does not change once it has been made. */
+struct run {
+    atomic_int references;
+    struct stat folder;
+    int64_t expires_ns; /* A change within a sub-folder or a file does not show in `folder`. */
+    struct fileset files;
+    units found;           /* They are sorted by step. */
+    struct map first_unit; /* The keys are steps. */
+    strings steps;         /* They include unfinished saves, and folders that hold no checkpoint. */
+    struct map is_step;
+};
+
+static struct {
+    struct lock lock;
+    struct run *runs[CACHED_RUNS];
+    size_t next;
+} cache = {.lock = LOCK_INITIALIZER(LOCK_RUNS)};
+
+static void run_drop(struct run *run)
 {
-    struct window window = window_whole(file);
-    struct safetensors image;
-    struct error ignored;
-    enum content content = sniff_content(window);
-    if (content != CONTENT_SAFETENSORS)
-        return content == CONTENT_ZIP ? zip_is_complete(window) : content != CONTENT_OTHER;
-    bool whole = safetensors_open(&image, window, &ignored) == 0 && image.complete;
-    safetensors_close(&image);
-    return whole;
+    if (!run || --run->references > 0)
+        return;
+    map_free(&run->first_unit);
+    map_free(&run->is_step);
+    vec_free(&run->steps);
+    units_free(&run->found);
+    fileset_free(&run->files);
+    free(run);
 }
 
-/* DCP renames its metadata into place last. */
-static bool dcp_is_complete(const struct listing *listing)
+static int compare_steps(const void *a, const void *b)
 {
-    int64_t numbers[2], ranks = 0, described = 0;
-    vec_each (name, &listing->files) {
-        described += text_scan(*name, "__#.metadata", numbers);
-        ranks += text_scan(*name, "__#_#.distcp", numbers) && numbers[1] == 0;
+    return strcmp(((const struct unit *)a)->step, ((const struct unit *)b)->step);
+}
+
+static void find_steps(struct run *run)
+{
+    discover_folder(&run->files, &run->found);
+    discover_other_folders(&run->files, &run->found, &run->steps);
+    vec_each (step, &run->steps)
+        map_put(&run->is_step, *step, run);
+    vec_sort(&run->found, compare_steps);
+    vec_each (unit, &run->found) {
+        if (!map_get(&run->first_unit, unit->step))
+            map_put(&run->first_unit, unit->step, unit);
+        if (unit->role == PART_MAIN && *unit->step && !map_get(&run->is_step, unit->step)) {
+            map_put(&run->is_step, unit->step, run);
+            vec_push(&run->steps, unit->step);
+        }
     }
-    return listing_find(listing, ".metadata") || (described && described >= ranks);
+    strings_sort(&run->steps);
 }
 
-static bool has_index(const units *all, const struct unit *shards)
+/* Returns the place of the root's run, or CACHED_RUNS. The caller holds the lock. */
+static size_t find_cached(const char *root)
 {
-    vec_each (unit, all)
-        if (unit->kind == UNIT_INDEX && unit->role == shards->role && text_is(unit->folder, shards->folder))
-            return true;
-    return false;
+    size_t at = 0;
+    while (at < CACHED_RUNS && !(cache.runs[at] && text_is(cache.runs[at]->files.root, root)))
+        at++;
+    return at;
 }
 
-static bool unit_is_complete(struct fileset *files, const units *all, const struct unit *unit)
+static void keep_cached(struct run *run)
 {
-    if (unit->kind == UNIT_UNINDEXED && !has_index(all, unit)) /* which is written last */
-        return false;
-    if (unit->kind == UNIT_DCP)
-        return dcp_is_complete(fileset_list(files, unit->folder));
-    if (unit->kind == UNIT_DEEPSPEED)
-        return deepspeed_is_complete(files, unit->folder);
+    run->references++;
+    lock_take(&cache.lock);
+    size_t at = find_cached(run->files.root);
+    if (at == CACHED_RUNS)
+        at = cache.next++ % CACHED_RUNS;
+    struct run *old = cache.runs[at];
+    cache.runs[at] = run;
+    lock_release(&cache.lock);
+    run_drop(old);
+}
+
+static struct run *run_read(const char *root)
+{
+    struct run *run = xcalloc(1, sizeof *run);
+    int64_t began_ns = monotonic_ns();
+    bool is_settled =
+        stat(root, &run->folder) == 0 && llabs(wall_clock_ns() - timespec_ns(run->folder.st_ctim)) > CLOCK_TICK_NS;
+    run->references = 1;
+    fileset_init(&run->files, root);
+    find_steps(run);
+    /* However large the folder is, reading it again takes at most a tenth of the time. */
+    int64_t now_ns = monotonic_ns();
+    run->expires_ns = is_settled ? now_ns + max_i64(SECOND_NS, 10 * (now_ns - began_ns)) : 0;
+    keep_cached(run);
+    return run;
+}
+
+static bool is_current(const struct run *run)
+{
+    struct stat now;
+    return monotonic_ns() < run->expires_ns && stat(run->files.root, &now) == 0 && now.st_ino == run->folder.st_ino &&
+           timespec_ns(now.st_ctim) == timespec_ns(run->folder.st_ctim);
+}
+
+static struct run *run_get(const char *root)
+{
+    lock_take(&cache.lock);
+    size_t at = find_cached(root);
+    struct run *run = at < CACHED_RUNS ? cache.runs[at] : NULL;
+    if (run)
+        run->references++;
+    lock_release(&cache.lock);
+    if (run && is_current(run))
+        return run;
+    run_drop(run);
+    return run_read(root);
+}
+
+/* What the units of one step show of its save. */
+struct save_state {
+    bool is_partial, is_unreadable;
+    int64_t changed_ns; /* The last change to a file of an incomplete unit. */
+};
+
+static void add_unit_state(struct save_state *state, struct fileset *files, const struct unit *unit)
+{
+    if (!unit->format->is_complete || unit->format->is_complete(files, unit))
+        return;
+    state->is_partial = true;
+    state->is_unreadable |= unit->format->needs_completion;
     vec_each (file, &unit->files)
-        if (unit->kind != UNIT_INDEX && unit->kind != UNIT_JSON &&
-            !file_is_whole(fileset_add(files, unit->folder, file->name)))
-            return false;
-    return (int64_t)unit->files.count >= unit->expected;
+        state->changed_ns = max_i64(state->changed_ns, fileset_add(files, unit->folder, file->name)->stamp.ctime_ns);
 }
 
-static int64_t last_change(struct fileset *files)
+static bool has_ended(const struct save_state *state, struct fileset *files)
 {
-    int64_t newest = 0;
+    if (!state->is_partial || state->is_unreadable)
+        return !state->is_partial;
+    int64_t changed_ns = state->changed_ns;
     vec_each (file, &files->files)
-        newest = max_i64(newest, (*file)->stamp.ctime_ns);
+        changed_ns = max_i64(changed_ns, (*file)->stamp.ctime_ns);
     vec_each (listing, &files->listings) {
         struct stat status;
         if (stat(fileset_join(files, files->root, (*listing)->folder), &status) == 0)
-            newest = max_i64(newest, timespec_ns(status.st_ctim));
+            changed_ns = max_i64(changed_ns, timespec_ns(status.st_ctim));
     }
-    return newest;
+    return wall_clock_ns() - changed_ns >= QUIET_NS;
 }
 
-static bool is_in_progress(const struct location *location)
+static bool folder_has_ended(const struct location *location)
 {
     struct fileset files;
     units found = {0};
-    bool complete = true, unsaved_dcp = false;
+    struct save_state state = {0};
     fileset_init(&files, location->root);
-    if (!location->is_run)
-        discover_units(&files, location->only, &found);
-    vec_each (unit, &found) {
-        bool whole = unit_is_complete(&files, &found, unit);
-        complete &= whole;
-        unsaved_dcp |= !whole && unit->kind == UNIT_DCP; /* however old, nothing in it can be read */
-    }
-    const struct listing *listing = location->only ? NULL : fileset_list(&files, "");
-    if (listing && text_after(text_last(location->root, '/'), "checkpoint-") &&
-        listing_find(listing, "training_args.bin"))
-        complete &= listing_find(listing, "trainer_state.json") != NULL; /* the Trainer writes that last */
-    bool in_progress = unsaved_dcp || (!complete && wall_clock_ns() - last_change(&files) < QUIET_NS);
+    discover_folder(&files, &found);
+    vec_each (unit, &found)
+        add_unit_state(&state, &files, unit);
+    bool ended = has_ended(&state, &files);
     units_free(&found);
     fileset_free(&files);
-    return in_progress;
+    return ended;
 }
 
-static bool is_finished_step(const char *root, const char *name)
+static bool files_have_ended(const struct run *run, const char *step)
+{
+    struct fileset files;
+    strings names = {0};
+    struct save_state state = {0};
+    fileset_init(&files, run->files.root);
+    vec_push(&names, step);
+    discover_optimizer_names(&files.arena, step, &names);
+    vec_each (name, &names)
+        for (const struct unit *unit = map_get(&run->first_unit, *name);
+             unit && unit < run->found.at + run->found.count && text_is(unit->step, *name); unit++)
+            add_unit_state(&state, &files, unit);
+    bool ended = has_ended(&state, &files);
+    vec_free(&names);
+    fileset_free(&files);
+    return ended;
+}
+
+static bool is_finished_step(const struct run *run, const char *step)
 {
     struct location location;
     struct error ignored;
-    char *path = xformat("%s/%s", root, name);
-    bool finished = location_find(&location, path, &ignored) == 0 && !is_in_progress(&location);
+    const struct unit *unit = map_get(&run->first_unit, step);
+    if (unit && !*unit->folder)
+        return files_have_ended(run, step);
+    char *path = xformat("%s/%s", run->files.root, step);
+    bool finished = location_find(&location, path, &ignored) == 0 && (location.is_run || folder_has_ended(&location));
     location_free(&location);
     free(path);
     return finished;
 }
 
-/* All the steps, or just the one that is wanted. */
-static void list_finished(const char *root, const char *wanted, struct arena *arena, strings *names)
-{
-    struct fileset files;
-    units found = {0};
-    strings steps = {0};
-    fileset_init(&files, root);
-    discover_units(&files, NULL, &found);
-    vec_each (name, &fileset_list(&files, "")->folders)
-        if (**name != '.' && !is_part_folder(*name) && !name_is_temporary(*name))
-            vec_push(&steps, *name);
-    vec_each (unit, &found)
-        if (unit->role == PART_MAIN)
-            vec_push(&steps, step_name(&files, unit));
-    strings_sort(&steps);
-    vec_each (step, &steps)
-        if ((!wanted || text_is(*step, wanted)) && (step == steps.at || !text_is(*step, step[-1])) &&
-            is_finished_step(root, *step))
-            vec_push(names, arena_strdup(arena, *step));
-    vec_free(&steps);
-    units_free(&found);
-    fileset_free(&files);
-}
-
 void run_list(const char *root, struct arena *arena, strings *names)
 {
-    list_finished(root, NULL, arena, names);
+    struct run *run = run_read(root);
+    vec_each (step, &run->steps)
+        if (is_finished_step(run, *step))
+            vec_push(names, arena_strdup(arena, *step));
+    run_drop(run);
 }
 
 bool run_has(const char *root, const char *name)
 {
-    struct stat status;
-    char *path = xformat("%s/%s", root, name);
-    bool is_folder = stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-    free(path);
-    if (is_folder) /* spares `ls -l` a listing of the run for each of its steps */
-        return *name != '.' && !is_part_folder(name) && !name_is_temporary(name) && is_finished_step(root, name);
-    struct arena arena = {0};
-    strings names = {0};
-    list_finished(root, name, &arena, &names);
-    bool found = names.count > 0;
-    vec_free(&names);
-    arena_free(&arena);
-    return found;
+    struct run *run = run_get(root);
+    bool has = map_get(&run->is_step, name) && is_finished_step(run, name);
+    run_drop(run);
+    return has;
+}
+
+bool run_has_units(const char *root, const char *step)
+{
+    struct run *run = run_get(root);
+    bool has = map_get(&run->first_unit, step);
+    run_drop(run);
+    return has;
 }

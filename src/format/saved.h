@@ -62,7 +62,7 @@ struct saved {
     struct fileset *files;
     struct problems *problems;
     const char *format;
-    bool by_colossalai;    /* which has no format of its own */
+    const char *writer;    /* A framework that has left its mark in files of a general format. It replaces `format`. */
     int64_t world_size;    /* 0 if nothing records it */
     bool lost_optimizer;   /* states are lost or could not be named, though the model may be whole */
     bool order_unreliable; /* the groups do not list parameters in one optimizer's own order */

@@ -67,6 +67,11 @@ struct ds_name {
 
 enum { MOST_SLICES = 4096 };
 
+bool deepspeed_is_tag(struct fileset *files, const char *folder);
+/* Whether every file that a save should have is there. */
+bool deepspeed_is_complete(struct fileset *files, const char *folder);
+int read_deepspeed(struct saved *saved, const struct unit *unit, struct error *err);
+
 struct ds_name ds_parse_name(const char *name);
 bool ds_is_universal(struct fileset *files, const struct listing *listing);
 void ds_note_file(struct ds *ds, const char *name, struct ds_name parsed);

@@ -1,6 +1,7 @@
 /* The names of DeepSpeed's files. */
 #include "base/checked.h"
 #include "format/deepspeed/deepspeed.h"
+#include "format/torch/loader.h"
 
 static const struct {
     const char *pattern;

@@ -1,268 +1,219 @@
-/* Units of torch.save and safetensors files: one alone, numbered ones with or without their index, one for each
- * rank. An index is {weight_map: {key: file}}; ColossalAI's for an optimizer has parameter ids as keys, and names a
- * file of groups in its metadata. */
+/* torch.save and safetensors files whose tensors are whole. There are three formats:
+ *
+ *   single_file     checkpoint.pt
+ *   counted_files   model-00001-of-00003.safetensors, which are read through their index where there is one
+ *   split_files     hf_model_0001_0.pt or model.part1.pt, whose names do not give their count */
+#include "format/torch/files.h"
+
 #include "base/checked.h"
+#include "codec/safetensors.h"
 #include "codec/sniff.h"
-#include "format/claims.h"
-#include "format/safetensors_file.h"
-#include "format/unfold.h"
-#include "format/unit.h"
+#include "codec/torchsave.h"
+#include "format/table.h"
 
-enum { LARGEST_SETTINGS = 16 << 20, MOST_NAMED_LOSSES = 100 };
+/* Other programs use these suffixes too. */
+static const char *const DOUBTFUL[] = {"*.bin", "*.tar", "*.th", "*.ckpt", NULL};
 
-struct gathering {
-    struct saved *saved;
-    struct part *part;
-    struct item *target; /* where the top level of a torch.save goes */
-    VEC(struct torch_file) pickles;
-    bool placed, has_safetensors;
-    int highest_read;
+/* The words that come before the number of a split file. torchtune's is followed by the epoch. */
+static const char *const SPLIT_WORDS[] = {"part",   "part_",  "part-",  "part.",    "shard",
+                                          "shard_", "shard-", "shard.", "hf_model_"};
+
+int files_read(struct saved *saved, const struct unit *unit, struct error *err)
+{
+    struct loader loader = loader_begin(saved, unit);
+    if (unit->numbering.before)
+        loader_note_missing(&loader, unit->files.at[0].number > 0);
+    vec_each (file, &unit->files)
+        loader_add(&loader, file->name, 0);
+    if (loader_read(&loader, err) < 0)
+        return -1;
+    loader_settle(&loader, 1);
+    return 0;
+}
+
+struct numbering files_numbering(struct arena *arena, const char *name, struct name_number number)
+{
+    return (struct numbering){
+        .before = arena_strndup(arena, name, number.start), .after = name + number.end, .digits = number.padding};
+}
+
+struct unit *files_add_single(struct scan *scan, const char *name)
+{
+    return scan_add_file(scan, name, arena_strndup(&scan->files->arena, name, filename_stem_length(name)));
+}
+
+static bool is_of_another_program(struct scan *scan, const char *name)
+{
+    if (!text_matches_any(name, DOUBTFUL) || filename_priority(name) != PRIORITY_UNUSUAL ||
+        filename_role(name) != PART_MAIN)
+        return false;
+    struct file *file = scan_open(scan, name);
+    struct error accident = {0};
+    bool unknown = sniff_content(window_whole(file)) == CONTENT_OTHER;
+    if (unknown && (text_has_suffix(name, ".ckpt") || text_has_suffix(name, ".pth.tar")))
+        sniff_explain(window_whole(file), &accident);
+    file_free(file);
+    return unknown && !accident.code;
+}
+
+static void find_single(struct scan *scan)
+{
+    scan_each (name, scan)
+        if (filename_has_data_suffix(*name) && !is_of_another_program(scan, *name))
+            files_add_single(scan, *name);
+}
+
+/* A file that the user names is the checkpoint, whatever it is called. */
+static int find_named_single(struct scan *scan, const char *name, struct error *err)
+{
+    (void)err;
+    struct unit *unit = files_add_single(scan, name);
+    if (unit && unit->role == PART_SIDE)
+        unit->role = PART_MAIN;
+    return 0;
+}
+
+const struct format single_file_format = {
+    .find = find_single,
+    .is_complete = unit_is_whole,
+    .read = files_read,
+    .looked_for = "files ending in .safetensors, .pt, .pth, .ckpt or .bin",
+    .find_named = find_named_single,
 };
 
-static void begin(struct gathering *gathering, struct saved *saved, const struct unit *unit)
+static void find_counted(struct scan *scan)
 {
-    *gathering = (struct gathering){saved, saved_add_part(saved, unit->label, unit->role), .highest_read = -1};
-    gathering->target = gathering->part->root;
-}
-
-static int add_file(struct gathering *gathering, struct file *file, int rank, struct error *err)
-{
-    bool named_so = text_has_suffix(file->name, ".safetensors"), usual = text_has_suffix(file->name, ".pt");
-    enum content content =
-        usual && rank > 0 ? CONTENT_ZIP : sniff_content(window_whole(file)); /* spare thousands of reads */
-    if (content != CONTENT_SAFETENSORS && (!named_so || content != CONTENT_OTHER)) {
-        vec_push(&gathering->pickles, torch_file_of(file, rank));
-        return 0;
-    }
-    bool placed = false, was_incomplete = gathering->part->incomplete;
-    gathering->part->incomplete = false;
-    int rc = claim_safetensors(gathering->saved, gathering->part, file, rank, &placed, err);
-    if (!gathering->part->incomplete)
-        gathering->highest_read = (int)max_i64(gathering->highest_read, rank);
-    gathering->part->incomplete |= was_incomplete;
-    gathering->placed |= placed;
-    gathering->has_safetensors = true;
-    if (rc < 0 && err->code != PAST_LIMIT)
-        saved_note_loss(gathering->saved, err);
-    return rc < 0 && err->code == PAST_LIMIT ? -1 : 0;
-}
-
-static int use_pickle(void *context, size_t index, struct unfolder *unfolder, struct error *err)
-{
-    (void)index;
-    struct gathering *gathering = context;
-    struct value root = unfolder->save->root;
-    bool merges = value_is_dict(root) && (gathering->pickles.count > 1 || gathering->target->parent);
-    if (merges && gathering->part->role != PART_SIDE)
-        return unfold_except(unfolder, root, NULL, gathering->target, err);
-    return unfold(unfolder, root, gathering->target, err);
-}
-
-static int read_pickles(struct gathering *gathering, struct error *err)
-{
-    int rc = unfold_each(gathering->saved, gathering->pickles.at, gathering->pickles.count, use_pickle, gathering, err);
-    vec_each (file, &gathering->pickles)
-        gathering->part->incomplete |= file->lost && !file->used;
-    vec_free(&gathering->pickles);
-    gathering->part->ordered = !gathering->has_safetensors;
-    if (gathering->part->role != PART_SIDE)
-        gathering->saved->format = gathering->placed            ? "dcp-safetensors"
-                                   : gathering->has_safetensors ? "safetensors"
-                                                                : "torch";
-    return rc;
-}
-
-/* Returns how many there should be. */
-static int64_t note_missing_files(struct gathering *gathering, const struct unit *unit, int first)
-{
-    int64_t next = first, total = unit->expected, named = 0;
-    vec_each (file, &unit->files)
-        total = max_i64(total, file->number + 1 - first);
-    for (size_t i = 0; unit->pattern && i <= unit->files.count; i++) {
-        int64_t present = i < unit->files.count ? unit->files.at[i].number : total + first;
-        for (; next < present && named++ < MOST_NAMED_LOSSES; next++) {
-            struct error err;
-            error_set_file(&err, EIO,
-                           fileset_join(gathering->saved->files, unit->folder,
-                                        unit_file_name(gathering->saved->files, unit, (int)next)),
-                           "is missing; restore it from a copy");
-            saved_note_loss(gathering->saved, &err);
-            gathering->part->incomplete = true;
-        }
-        next = max_i64(next, present + 1);
-    }
-    return total;
-}
-
-int read_files(struct saved *saved, const struct unit *unit, struct error *err)
-{
-    struct gathering gathering;
-    bool by_rank = unit->kind != UNIT_FILES;
-    int first = unit->kind != UNIT_RANKS && unit->files.at[0].number > 0, rc = 0;
-    begin(&gathering, saved, unit);
-    gathering.part->from_ranks = by_rank;
-    int64_t total = note_missing_files(&gathering, unit, first);
-    vec_each (file, &unit->files) {
-        if (by_rank && unit->expected && file->number - first >= unit->expected)
+    struct arena *arena = &scan->files->arena;
+    scan_each (name, scan) {
+        struct name_number number;
+        if (!filename_has_data_suffix(*name) || !filename_number(*name, "-", "-of-", &number) ||
+            is_of_another_program(scan, *name))
             continue;
-        if (rc == 0)
-            rc = add_file(&gathering, fileset_add(saved->files, unit->folder, file->name),
-                          by_rank ? file->number - first : 0, err);
+        struct numbering numbering = files_numbering(arena, *name, number);
+        numbering.expected = min_i64(max_i64(strtoll(numbering.after + strlen("-of-"), NULL, 10), 0), MAX_RANKS);
+        scan_add_numbered(scan, (struct unit_file){.name = *name, .number = number.value},
+                          filename_stem_without(arena, *name, number.start, SIZE_MAX), numbering);
     }
-    if (rc < 0)
-        vec_free(&gathering.pickles);
-    if (rc < 0 || read_pickles(&gathering, err) < 0)
-        return -1;
-    /* These files give no whole shape: it is what the shards add up to, which only the last rank's can show. */
-    item_each (item, gathering.placed ? gathering.part->root : NULL)
-        if (item->claims)
-            claims_infer_whole(item, unit->kind == UNIT_DCP_SHARDS && gathering.highest_read == total - 1);
-    claims_settle(saved, gathering.part, by_rank ? total : 1);
-    if (by_rank && unit->role != PART_SIDE)
-        saved->world_size = max_i64(saved->world_size, total);
-    return 0;
 }
 
-static json_t *load_json(struct file *file, struct error *err)
-{
-    struct buffer text = {0};
-    json_t *value = window_read_text(window_whole(file), &text, err) < 0
-                        ? NULL
-                        : json_parse(buffer_text(&text), text.length, file->name, err);
-    buffer_free(&text);
-    if (!value && err->code != EFBIG)
-        sniff_explain(window_whole(file), err);
-    return value;
-}
+const struct format counted_files_format = {.find = find_counted, .is_complete = unit_is_whole, .read = files_read};
 
-static void check_against_index(struct gathering *gathering, const struct unit *unit, json_t *weight_map)
+/* A file whose name would suit one of several split files. */
+struct candidate {
+    const char *name;
+    struct name_number number;
+    bool has_word; /* Otherwise only the padding of the number suggests a split. */
+};
+
+static bool is_candidate(const char *name, struct candidate *candidate)
 {
-    struct saved *saved = gathering->saved;
-    const char *key;
-    const json_t *name;
-    json_object_foreach (weight_map, key, name) {
-        struct file *file = fileset_add(saved->files, unit->folder, json_string_value(name));
-        struct item *item = saved_find(saved, gathering->target, key);
-        if (!item) {
-            saved_child(saved, gathering->target, key)->lost = true;
-            problems_add(saved->problems, PROBLEM_DAMAGE, "%s: is lost with %s, where the index puts it", key,
-                         file->name);
-        } else if (!claims_prefer_file(item, file)) {
-            problems_add_about(saved->problems, (struct problem){.severity = PROBLEM_DAMAGE, .file = file->name},
-                               "does not hold %s, as its index says; files may be swapped", key);
+    static const char *const separators[] = {"-", "_", "."};
+    *candidate = (struct candidate){.name = name};
+    if (!filename_has_data_suffix(name) || filename_role(name) == PART_SIDE)
+        return false;
+    for (size_t i = 0; i < COUNT_OF(SPLIT_WORDS); i++) {
+        if (filename_number(name, SPLIT_WORDS[i], "", &candidate->number)) {
+            candidate->has_word = true;
+            return true;
         }
     }
+    for (size_t i = 0; i < COUNT_OF(separators); i++)
+        if (filename_number(name, separators[i], "", &candidate->number) && candidate->number.padding > 1)
+            return true;
+    return false;
 }
 
-static int read_indexed_files(struct gathering *gathering, const struct unit *unit, json_t *weight_map,
-                              struct error *err)
+/* Appends the file's top-level keys, with "?" for one that is not text, or for a file without keys. It appends none if the file is damaged. */
+static void read_keys(struct scan *scan, const char *name, strings *keys)
 {
-    strings names = {0};
+    struct arena *arena = &scan->files->arena;
+    struct file *file = scan_open(scan, name);
+    struct error ignored;
+    if (sniff_content(window_whole(file)) == CONTENT_SAFETENSORS) {
+        struct safetensors image;
+        if (safetensors_open(&image, window_whole(file), &ignored) == 0)
+            for (void *at = json_object_iter(image.header); at; at = json_object_iter_next(image.header, at))
+                vec_push(keys, arena_strdup(arena, json_object_iter_key(at)));
+        safetensors_close(&image);
+    } else {
+        struct torchsave save;
+        if (torchsave_open(&save, (struct packed){.window = window_whole(file)}, true, &ignored) == 0) {
+            for (size_t i = 0; i == 0 || i < value_length(save.root); i++) {
+                const char *key = value_string(value_key(save.root, i));
+                vec_push(keys, key ? arena_strdup(arena, key) : "?");
+            }
+        }
+        torchsave_close(&save);
+    }
+    file_free(file);
+}
+
+/* Names alone cannot tell the pieces of a model from the steps of a run, or from ranks. The keys can: only the pieces
+ * have none in common. Returns the format of the files, or NULL if each is a checkpoint of its own. */
+static const struct format *format_of_pair(struct scan *scan, const struct candidate *first,
+                                           const struct candidate *second)
+{
+    strings ours = {0}, theirs = {0};
     struct map seen = {0};
-    const char *key;
-    const json_t *name;
-    json_object_foreach (weight_map, key, name) {
-        if (!map_get(&seen, json_string_value(name)))
-            vec_push(&names, json_string_value(name));
-        map_put(&seen, json_string_value(name), name);
-    }
-    strings_sort(&names);
-    int rc = 0;
-    vec_each (file, &names)
-        if (rc == 0)
-            rc = add_file(gathering, fileset_add(gathering->saved->files, unit->folder, *file), 0, err);
-    vec_free(&names);
+    bool overlap = false;
+    if (!first->has_word && first->number.value > 1)
+        return NULL;
+    read_keys(scan, first->name, &ours);
+    read_keys(scan, second->name, &theirs);
+    vec_each (key, &ours)
+        map_put(&seen, *key, *key);
+    vec_each (key, &theirs)
+        overlap |= map_get(&seen, *key) != NULL;
+    bool both_read = ours.count && theirs.count;
+    vec_free(&ours);
+    vec_free(&theirs);
     map_free(&seen);
-    if (rc < 0)
-        vec_free(&gathering->pickles);
-    return rc < 0 ? -1 : read_pickles(gathering, err);
+    if (overlap)
+        return first->has_word && first->number.value == 0 ? &rank_files_format : NULL;
+    return both_read || first->has_word ? &split_files_format : NULL;
 }
 
-static bool is_weight_map(json_t *weight_map)
-{
-    const char *key;
-    const json_t *name;
-    json_object_foreach (weight_map, key, name)
-        if (!json_is_string(name) || strlen(key) > MAX_KEY_BYTES)
-            return false;
-    return json_is_object(weight_map);
-}
+struct series {
+    struct candidate first;
+    size_t count;
+    const struct format *format;
+};
 
-static int read_groups(struct gathering *gathering, const struct unit *unit, const char *name, struct error *err)
+/* The series of the files whose names differ from the candidate's only in its number. */
+static struct series *series_of(struct arena *arena, struct map *all, const struct candidate *candidate)
 {
-    gathering->target = saved_child(gathering->saved, gathering->part->root, "param_groups");
-    vec_push(&gathering->pickles, torch_file_of(fileset_add(gathering->saved->files, unit->folder, name), 0));
-    return read_pickles(gathering, err);
-}
-
-int read_index(struct saved *saved, const struct unit *unit, struct error *err)
-{
-    struct file *file = fileset_add(saved->files, unit->folder, unit->files.at[0].name);
-    json_t *index = load_json(file, err), *weight_map = json_object_get(index, "weight_map");
-    if (!is_weight_map(weight_map)) { /* its files are then read as units of their own */
-        if (index)
-            error_set_file(err, EINVAL, file->name, "has no weight_map from keys to file names");
-        saved_note_loss(saved, err);
-        json_decref(index);
-        return 0;
+    const char *name = candidate->name;
+    const char *key = arena_format(arena, "%.*s/%s", (int)candidate->number.start, name, name + candidate->number.end);
+    struct series *series = map_get(all, key);
+    if (!series) {
+        series = arena_copy(arena, &(struct series){.first = *candidate}, sizeof *series);
+        map_put(all, key, series);
     }
-    struct gathering gathering;
-    const char *groups = json_get_text(json_object_get(index, "metadata"), "param_groups");
-    begin(&gathering, saved, unit);
-    if (groups) {
-        gathering.part->role = PART_OPTIMIZER;
-        gathering.target = saved_child(saved, gathering.part->root, "state");
+    return series;
+}
+
+static void find_split(struct scan *scan)
+{
+    struct arena *arena = &scan->files->arena;
+    struct map all = {0};
+    struct candidate candidate;
+    scan_each (name, scan) {
+        struct series *series = is_candidate(*name, &candidate) ? series_of(arena, &all, &candidate) : NULL;
+        if (series && ++series->count == 2)
+            series->format = format_of_pair(scan, &series->first, &candidate);
     }
-    int rc = read_indexed_files(&gathering, unit, weight_map, err);
-    if (rc == 0)
-        check_against_index(&gathering, unit, weight_map);
-    if (rc == 0 && groups)
-        rc = read_groups(&gathering, unit, groups, err);
-    claims_settle(saved, gathering.part, 1);
-    saved->by_colossalai |= groups != NULL;
-    json_decref(index);
-    return rc;
+    scan_each (name, scan) {
+        const struct format *format = is_candidate(*name, &candidate) ? series_of(arena, &all, &candidate)->format : NULL;
+        if (!format || is_of_another_program(scan, *name))
+            continue;
+        struct name_number number = candidate.number;
+        struct unit *unit = scan_add_numbered(scan, (struct unit_file){.name = *name, .number = number.value},
+                                              filename_stem_without(arena, *name, number.start, number.end),
+                                              files_numbering(arena, *name, number));
+        if (unit)
+            unit->format = format;
+    }
+    map_free(&all);
 }
 
-int read_unindexed(struct saved *saved, const struct unit *unit, struct error *err)
-{
-    static const char *const group_files[] = {"pytorch_optim_group*.bin", NULL};
-    struct gathering gathering;
-    int rc = 0;
-    begin(&gathering, saved, unit);
-    error_set(err, EIO,
-              "%s-*: these shards have no index.json that can be read, and only that shows whether all are "
-              "there; the save may not have finished. Restore the index from a copy",
-              unit->label);
-    saved_note_loss(saved, err);
-    gathering.part->incomplete = saved->by_colossalai = true;
-    if (unit->role == PART_OPTIMIZER)
-        gathering.target = saved_child(saved, gathering.part->root, "state");
-    vec_each (file, &unit->files)
-        rc = rc < 0 ? rc : add_file(&gathering, fileset_add(saved->files, unit->folder, file->name), 0, err);
-    if (rc < 0)
-        vec_free(&gathering.pickles);
-    rc = rc < 0 ? rc : read_pickles(&gathering, err);
-    strings groups = {0};
-    vec_each (name, &fileset_list(saved->files, unit->folder)->files)
-        if (unit->role == PART_OPTIMIZER && text_matches_any(*name, group_files))
-            vec_push(&groups, *name);
-    if (rc == 0 && groups.count == 1)
-        rc = read_groups(&gathering, unit, groups.at[0], err);
-    vec_free(&groups);
-    claims_settle(saved, gathering.part, 1);
-    return rc;
-}
-
-int read_json(struct saved *saved, const struct unit *unit, struct error *err)
-{
-    struct file *file = fileset_add(saved->files, unit->folder, unit->files.at[0].name);
-    struct buffer text = {0};
-    struct value value = {0};
-    if (file->stamp.size <= LARGEST_SETTINGS && window_read_text(window_whole(file), &text, err) == 0)
-        value = value_parse_json(saved->values, buffer_text(&text), text.length, file->name, err);
-    buffer_free(&text);
-    if (value.ref) /* A file that cannot be shown is still in the folder. */
-        saved_add_part(saved, unit->label, PART_SIDE)->root->value = value;
-    return 0;
-}
+const struct format split_files_format = {.find = find_split, .is_complete = unit_is_whole, .read = files_read};
