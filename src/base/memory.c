@@ -27,8 +27,10 @@ void *try_realloc(void *old, size_t count, size_t size)
 {
     enum { PAGE = 4096, HUGE_ENOUGH = 16 << 20 };
     char *memory = reallocarray(old, count ? count : 1, size);
+    if (!memory && count < HUGE_ENOUGH / size) /* No file is to blame for so little. */
+        out_of_memory();
     size_t lead = (uintptr_t)memory % PAGE;
-    if (memory && count * size >= HUGE_ENOUGH) /* a large pickle otherwise spends a third of its time in page faults */
+    if (memory && count * size >= HUGE_ENOUGH) /* Page faults would take a third of a large pickle's time. */
         madvise(memory - lead, lead + count * size, MADV_HUGEPAGE);
     return memory;
 }

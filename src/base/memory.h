@@ -12,7 +12,8 @@
 void *xmalloc(size_t size) NEVER_NULL;
 void *xcalloc(size_t count, size_t size) NEVER_NULL;
 void *xrealloc(void *old, size_t count, size_t size) NEVER_NULL;
-/* The exception, for a caller that can name the file which asked for so much. NULL leaves `old` as it was. */
+/* The exception, for a caller that can name the file which asked for so much: it returns NULL, and leaves `old` as it
+ * was, if 16 MiB or more cannot be had. */
 void *try_realloc(void *old, size_t count, size_t size);
 char *xstrdup(const char *text) NEVER_NULL;
 char *xstrndup(const char *text, size_t length) NEVER_NULL;

@@ -89,6 +89,7 @@ void say_problems(struct scene *scene, size_t first);
 struct meter {
     struct progress progress;
     const char *label;
+    int64_t started_ns;
     pthread_t thread;
     struct lock lock;
     pthread_cond_t stop;

@@ -50,8 +50,11 @@ void say_problems(struct scene *scene, size_t first)
     buffer_free(&text);
 }
 
-static void draw(const struct meter *meter, double seconds)
+static int draw(void *context, struct error *err)
 {
+    (void)err;
+    const struct meter *meter = context;
+    double seconds = (double)(monotonic_ns() - meter->started_ns) / 1e9;
     uint64_t done = meter->progress.done, total = meter->progress.total;
     struct buffer line = {0};
     buffer_printf(&line, "\r%s: ", meter->label);
@@ -66,19 +69,20 @@ static void draw(const struct meter *meter, double seconds)
     }
     fprintf(stderr, "%s%.0f s\033[K", buffer_text(&line), seconds);
     buffer_free(&line);
+    return 0;
 }
 
 static void *show(void *argument)
 {
     enum { FIRST_MS = 500, EVERY_MS = 200 };
     struct meter *meter = argument;
-    int64_t started = monotonic_ns();
+    struct error ignored;
     bool drawn = false;
     lock_take(&meter->lock);
     while (!meter->stopping) {
         int64_t then = wall_clock_ns() + (drawn ? EVERY_MS : FIRST_MS) * 1000000LL;
         if (!lock_wait_until(&meter->lock, &meter->stop, then)) {
-            draw(meter, (double)(monotonic_ns() - started) / 1e9);
+            memory_guard(draw, meter, &ignored);
             drawn = true;
         }
     }
@@ -88,14 +92,9 @@ static void *show(void *argument)
     return NULL;
 }
 
-void meter_start(struct meter *meter, const char *label)
+static void stop(void *context)
 {
-    *meter = (struct meter){.label = label, .lock = LOCK_INITIALIZER(LOCK_METER), .stop = PTHREAD_COND_INITIALIZER};
-    meter->shown = isatty(STDERR_FILENO) && pthread_create(&meter->thread, NULL, show, meter) == 0;
-}
-
-void meter_stop(struct meter *meter)
-{
+    struct meter *meter = context;
     if (!meter->shown)
         return;
     lock_take(&meter->lock);
@@ -103,4 +102,20 @@ void meter_stop(struct meter *meter)
     pthread_cond_signal(&meter->stop);
     lock_release(&meter->lock);
     pthread_join(meter->thread, NULL);
+}
+
+void meter_start(struct meter *meter, const char *label)
+{
+    *meter = (struct meter){.label = label,
+                            .started_ns = monotonic_ns(),
+                            .lock = LOCK_INITIALIZER(LOCK_METER),
+                            .stop = PTHREAD_COND_INITIALIZER};
+    meter->shown = isatty(STDERR_FILENO) && pthread_create(&meter->thread, NULL, show, meter) == 0;
+    unwind_push(stop, meter);
+}
+
+void meter_stop(struct meter *meter)
+{
+    unwind_pop(stop, meter);
+    stop(meter);
 }

@@ -62,29 +62,32 @@ static void evict_locked(struct descriptor *descriptor)
     lock_take(&cache.lock);
 }
 
-static int open_locked(struct descriptor *descriptor, const char *path)
+/* Takes one share of the budget, waiting if `most` are taken and all of them are in use. */
+static void take_share_locked(size_t most)
 {
-    descriptor->state = DESCRIPTOR_OPENING;
-    while (cache.taken == descriptors_budget() && TAILQ_EMPTY(&cache.idle))
+    while (cache.taken >= most && TAILQ_EMPTY(&cache.idle))
         lock_wait(&cache.lock, &cache.changed);
-    if (cache.taken < descriptors_budget())
+    if (cache.taken < most)
         cache.taken++;
     else
         evict_locked(TAILQ_FIRST(&cache.idle));
-    int fd;
-    for (;;) {
+}
+
+/* EMFILE means that the rest of the process has taken more than its half. The cache then makes do with what it has. */
+static int open_locked(struct descriptor *descriptor, const char *path)
+{
+    int fd = -EMFILE;
+    descriptor->state = DESCRIPTOR_OPENING;
+    for (size_t most = descriptors_budget(); fd == -EMFILE && most > 0; most = cache.taken) {
+        take_share_locked(most);
         lock_release(&cache.lock);
         fd = open_for_reading(path);
         lock_take(&cache.lock);
-        if (fd != -EMFILE || TAILQ_EMPTY(&cache.idle))
-            break;
-        evict_locked(TAILQ_FIRST(&cache.idle)); /* The rest of the process has taken more than its half. */
-        cache.taken--;
+        cache.taken -= fd < 0;
+        pthread_cond_broadcast(&cache.changed);
     }
-    cache.taken -= fd < 0;
     descriptor->state = fd < 0 ? DESCRIPTOR_CLOSED : DESCRIPTOR_OPEN;
     descriptor->fd = fd;
-    pthread_cond_broadcast(&cache.changed);
     return fd < 0 ? -fd : 0;
 }
 

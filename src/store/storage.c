@@ -39,7 +39,7 @@ size_t storage_width(void)
     if (overlap_forbidden)
         return 1;
     size_t wanted = storage_is_slow() && cores < IO_THREADS ? IO_THREADS : cores;
-    return min_u64(wanted, descriptors_budget() / 2 + 1); /* Each thread may have a file of its own open for writing. */
+    return min_u64(wanted, descriptors_budget() / 4 + 1); /* Each thread may have a file of its own open for writing. */
 }
 
 struct queue {

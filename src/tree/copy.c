@@ -176,6 +176,16 @@ static int map_range(const struct job *job, uint64_t offset, uint64_t length, ch
     return rc;
 }
 
+/* The other threads may be waiting for a file that this one was opening. */
+static void give_up(void *context)
+{
+    struct copier *copier = context;
+    lock_take(&copier->lock);
+    copier->failed = true;
+    pthread_cond_broadcast(&copier->opened);
+    lock_release(&copier->lock);
+}
+
 static int copy_chunks(void *context, size_t index, size_t worker, struct error *err)
 {
     (void)index, (void)worker;
@@ -185,6 +195,7 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
     char *chunk = xmalloc(CHUNK_BYTES), *name = NULL;
     struct job *job = NULL;
     int rc = 0;
+    unwind_push(give_up, copier);
     lock_take(&copier->lock);
     while (!copier->failed && storage_width() <= width) {
         if (!job || job->next == job->size) {
@@ -212,6 +223,7 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
     }
     pthread_cond_broadcast(&copier->opened);
     lock_release(&copier->lock);
+    unwind_pop(give_up, copier);
     free(chunk);
     free(name);
     return rc;

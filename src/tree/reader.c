@@ -52,13 +52,19 @@ void reader_drop(struct reader *reader)
     free(reader);
 }
 
+static int read_block(void *context, struct error *err)
+{
+    const struct ahead_block *block = context;
+    return vfile_read(block->reader->file, block->number * BLOCK_BYTES + block->first, block->unread,
+                      block->bytes + block->first, err);
+}
+
 static void load_block(void *argument)
 {
     struct ahead_block *block = argument;
     struct reader *reader = block->reader;
     struct error ignored; /* whoever needs those bytes reads them again, and gets just the error that concerns them */
-    int rc = vfile_read(reader->file, block->number * BLOCK_BYTES + block->first, block->unread,
-                        block->bytes + block->first, &ignored);
+    int rc = memory_guard(read_block, block, &ignored);
     lock_take(&reader->lock);
     block->state = rc < 0 ? BLOCK_FAILED : BLOCK_READY;
     pthread_cond_broadcast(&reader->arrived);
@@ -128,15 +134,25 @@ struct share {
     char *slab;
 };
 
-static int fetch(const struct reader *reader, struct share *share, struct iovec *part, struct error *err)
+struct fetching {
+    const struct reader *reader;
+    struct share *share;
+    struct iovec *part;
+};
+
+/* It runs under a guard of its own, so that what was borrowed is given back if memory runs out. */
+static int fetch(void *context, struct error *err)
 {
+    const struct fetching *fetching = context;
+    struct share *share = fetching->share;
+    struct iovec *part = fetching->part;
     if (share->block) {
         part->iov_base = share->block->bytes + share->start % BLOCK_BYTES;
         return 0;
     }
     share->slab = part->iov_len >= SLAB_BYTES / 16 && part->iov_len <= SLAB_BYTES ? slab_take() : NULL;
     part->iov_base = share->slab ? share->slab : xmalloc(part->iov_len);
-    return vfile_read(reader->file, share->start, part->iov_len, part->iov_base, err);
+    return vfile_read(fetching->reader->file, share->start, part->iov_len, part->iov_base, err);
 }
 
 int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
@@ -154,7 +170,7 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
     lock_release(&reader->lock);
 
     for (int i = 0; rc == 0 && length && i < count; i++)
-        rc = fetch(reader, &shares[i], &parts[i], err);
+        rc = memory_guard(fetch, &(struct fetching){.reader = reader, .share = &shares[i], .part = &parts[i]}, err);
     rc = rc < 0 ? rc : deliver(context, parts, count, err);
     lock_take(&reader->lock);
     for (int i = 0; i < count; i++) {

@@ -17,7 +17,7 @@ load helpers
 
 @test "ls on a terminal is aligned" {
 	on_terminal ls "$FSDP/ckpt" 'model/layers.0*' model/freqs >table
-	fails grep $'\t' table
+	exits 1 grep $'\t' table
 	equal "$(awk '/float32/ { print index($0, "float32") }' table | uniq -c | awk '{ print $1 }')" 4
 }
 

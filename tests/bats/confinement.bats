@@ -108,7 +108,7 @@ dcp('lost', {'model': {'w': T([1])}}, file_name='\x1b[2J{}.distcp')"
 		on_terminal cat lost problems.txt
 	} >screen
 	grep -q DROP screen
-	fails grep -a -e $'\e\\[2J' -e $'\e]0' -e $'\a' -e $'\xc2\x9b' screen
+	exits 1 grep -a -e $'\e\\[2J' -e $'\e]0' -e $'\a' -e $'\xc2\x9b' screen
 }
 
 @test "the index and the overlay are private, whatever the umask" {

@@ -7,7 +7,7 @@ COMMANDS=(mount unmount info ls cat export prime revert stats check diff sum)
 
 @test "--help lists every command" {
 	exits 0 ckptfs --help
-	says "${COMMANDS[@]/#/\\b}"
+	equal "$(sed -n '/^Commands:/,/^$/s/^  \([a-z]*\) .*/\1/p' <<<"$output" | xargs)" "${COMMANDS[*]}"
 }
 
 @test "--version gives a version" {
@@ -18,8 +18,8 @@ COMMANDS=(mount unmount info ls cat export prime revert stats check diff sum)
 @test "each command's --help has an example" {
 	for command in "${COMMANDS[@]}"; do
 		exits 0 ckptfs "$command" --help
-		output=$(sed -n '/[Ee]xample/,$p' <<<"$output")
-		says "ckptfs $command "
+		output=$(sed -n '/^Example:$/{n;p}' <<<"$output")
+		says "^  ckptfs $command "
 	done
 }
 
@@ -72,4 +72,36 @@ COMMANDS=(mount unmount info ls cat export prime revert stats check diff sum)
 		refused ckptfs stats --threads "$count" "$FSDP/ckpt"
 		says threads
 	done
+}
+
+@test "an option may stand anywhere, with its value joined or apart" {
+	ckptfs stats --top 2 --sort max "$FSDP/ckpt" 'model/*' >wanted
+	equal "$(wc -l <wanted)" 3
+	ckptfs stats "$FSDP/ckpt" --top=2 'model/*' --sort=max | cmp - wanted
+	POSIXLY_CORRECT=1 ckptfs stats "$FSDP/ckpt" 'model/*' --top 2 --sort max | cmp - wanted
+	ln -s "$FSDP/ckpt" ./--json
+	ckptfs stats --top 2 --sort max -- --json 'model/*' | cmp - wanted
+	ckptfs ls -h | cmp - <(ckptfs ls --help)
+	ckptfs mount -oro "$FSDP/ckpt" mnt
+	fails touch mnt/model/gate.weight.bin
+	says 'Read-only'
+}
+
+@test "an option is refused if it is abbreviated, of another command, or has the wrong number of values" {
+	refused ckptfs ls --jso "$FSDP/ckpt"
+	says 'no option --jso; the nearest is --json'
+	refused ckptfs ls --no "$FSDP/ckpt"
+	says 'no option --no;'
+	refused ckptfs ls --top=1 "$FSDP/ckpt"
+	says 'ls has no option --top;'
+	refused ckptfs ls -f "$FSDP/ckpt"
+	says 'ls has no option -f;'
+	refused ckptfs ls --json=yes "$FSDP/ckpt"
+	says '--json takes no value'
+	for word in -fx --foreground=x; do
+		refused ckptfs mount "$word" "$FSDP/ckpt" mnt
+		says '-f takes no value'
+	done
+	refused ckptfs mount "$FSDP/ckpt" mnt -o
+	says '-o needs a value'
 }

@@ -213,11 +213,18 @@ exits() {
 	((status == $1)) || fail "expected status $1, got $status, from: ${*:2}" "$output"
 }
 
-# For ordinary tools, whose statuses differ.
+# fails COMMAND...: an ordinary tool reports a failure. A crash, a timeout or a tool that is not there does not count,
+# and nor does a failure without a message. For ckptfs itself, use `refused`.
 fails() {
-	if output=$("$@" 2>&1); then
-		fail "expected a failure from: $*" "$output"
-	fi
+	local status=0 expected=1
+	output=$("$@" 2>&1) || status=$?
+	case $1 in
+	ls) expected=2 ;;
+	mountpoint) expected='1|32' ;;
+	rsync) expected='11|23' ;;
+	esac
+	[[ $status =~ ^($expected)$ && -n $output ]] ||
+		fail "expected status $expected and a message, got $status, from: $*" "$output"
 }
 
 # refused COMMAND...: ckptfs gives up in the proper way, which a crash does not.

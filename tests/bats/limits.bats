@@ -18,7 +18,7 @@ refuses() {
 }
 
 @test "pickle: nesting" {
-	refuses nesting bad.pt 'nest|deep'
+	refuses nesting bad.pt 'limit of 100 levels'
 }
 
 @test "pickle: a value that holds itself is followed once" {
@@ -29,7 +29,7 @@ refuses() {
 }
 
 @test "pickle: objects on the stack" {
-	refuses stack bad.pt 'stack|objects|values'
+	refuses stack bad.pt 'limit of 16 Mi values on its stack'
 }
 
 @test "pickle: objects in memory" {
@@ -42,37 +42,35 @@ refuses() {
 }
 
 @test "pickle: expansion through shared references" {
-	refuses expansion bad.pt 'expan|shared'
-	refuses expansion-of-values bad.pt 'expan|shared'
+	refuses expansion bad.pt 'expand past the limit of 2 Mi values'
+	refuses expansion-of-values bad.pt 'expand past the limit of 2 Mi values'
 }
 
 @test "pickle: a string longer than its file" {
-	refuses string-length bad.pt 'short|truncated|ends|cut'
+	refuses string-length bad.pt 'cut short'
 }
 
-@test "pickle: a huge memo index costs nothing" {
-	python3 "$TOOLS/oversized.py" memo-index bad.pt
-	output=$(frugally cat bad.pt extra/value.json 2>&1) || true
-	says '^7$|^ckptfs: .*bad.pt.*(memo|tensor)'
+@test "pickle: a huge memo index, which no pickler writes" {
+	refuses memo-index bad.pt 'memo number is out of sequence'
 }
 
 @test "pickle: decompressed size" {
-	refuses unpacked-pickle bad.pt 'unpack|decompress|inflate|large'
+	refuses unpacked-pickle bad.pt 'unpacks past .*limit'
 }
 
 @test "zstd: an item that unpacks to far more than its tensor" {
 	python3 "$TOOLS/oversized.py" unpacked-item ckpt
 	refused frugally cat ckpt model/w.bin
-	says __0_0.distcp 'unpack|decompress|large'
+	says __0_0.distcp 'unpacks past .*limit'
 }
 
 @test "zip: the size of the directory" {
-	refuses zip-directory bad.pt directory
+	refuses zip-directory bad.pt 'directory is past the limit of 512 MiB'
 }
 
 @test "JSON: the size and the nesting of a safetensors header" {
-	refuses header bad.safetensors 'large|limit|MiB'
-	refuses header-nesting bad.safetensors 'nest|dep(th|ly)|deep'
+	refuses header bad.safetensors 'limit of 128 MiB'
+	refuses header-nesting bad.safetensors 'nest|depth'
 }
 
 @test "JSON and text: the size of an index, a names file and a view file" {
@@ -80,21 +78,21 @@ refuses() {
 	echo '{"weight_map": {' | tee ckpt/model.safetensors.index.json >text.txt
 	truncate -s 2G ckpt/model.safetensors.index.json text.txt
 	refused frugally ls ckpt
-	says index.json 'large|limit|MiB'
+	says index.json 'limit of 128 MiB'
 	for option in --names=text.txt --view=mine=text.txt; do
 		refused frugally ls "$option" "$FIXTURES/torch-positional-state/ckpt"
-		says text.txt 'large|limit|MiB'
+		says text.txt 'limit of 128 MiB'
 	done
 }
 
 @test "axes: 16 are read, and 17 are not" {
 	forge 'torch_save("a.pt", {"w": T([1] * 15 + [2])})'
 	equal "$(frugally cat a.pt model/w.bin | floats)" "0 1"
-	refuses axes bad.pt 'axes|dimensions'
+	refuses axes bad.pt 'limit of 16 axes'
 }
 
 @test "the size of a tensor" {
-	refuses tensor-bytes bad.pt 'large|size|shape'
+	refuses tensor-bytes bad.pt 'impossible shape'
 }
 
 @test "pieces" {
@@ -111,7 +109,7 @@ refuses() {
 }
 
 @test "the length of a key" {
-	refuses key bad.pt 'key|name'
+	refuses key bad.pt 'limit of 4096 bytes'
 }
 
 @test "a rank number in a file's name costs nothing" {

@@ -51,7 +51,7 @@ def string_length(path):
 
 
 def memo_index(path):
-    """Sound, but ruinous for a reader whose memo is an array."""
+    """A reader whose memo is an array must not grow it to this index."""
     forge.write(path, forge.torch_zip(with_value(b"K\x07r\xff\xff\xff\xfe")))
 
 
