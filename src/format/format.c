@@ -38,6 +38,29 @@ static int read_unit(struct saved *saved, const struct unit *unit, size_t order,
     return 0;
 }
 
+static bool is_unit_folder(const units *found, const char *folder)
+{
+    vec_each (unit, found)
+        if (unit->is_folder && text_is(unit->folder, folder))
+            return true;
+    return false;
+}
+
+/* A reader may look into folders that are not units, and one that it could not list may have held anything. The root
+ * is listed for a single file only to find that file's optimizer. */
+static void note_unlistable(struct saved *saved, const units *found)
+{
+    struct error err;
+    vec_each (listing, &saved->files->listings) {
+        if (listing_check(*listing, &err) == 0 || is_unit_folder(found, (*listing)->folder))
+            continue;
+        saved_note_loss(saved, &err);
+        saved->lost_optimizer = true;
+        vec_each (part, &saved->parts)
+            (*part)->incomplete |= (*part)->role == PART_MAIN && *(*listing)->folder;
+    }
+}
+
 static int read_units(struct saved *saved, const units *found, struct error *err)
 {
     for (size_t i = 0; i < found->count; i++)
@@ -46,6 +69,7 @@ static int read_units(struct saved *saved, const units *found, struct error *err
     for (size_t i = 0; i < found->count; i++)
         if (!found->at[i].is_index && read_unit(saved, &found->at[i], i, err) < 0)
             return -1;
+    note_unlistable(saved, found);
     if (saved->writer)
         saved->format = saved->writer;
     saved_sort_parts(saved);

@@ -12,12 +12,12 @@ enum { DEEPEST_RUN = 3 };
 
 static int locate(struct location *location, const char *path, int depth, struct error *err);
 
-static bool holds_checkpoints(const char *root, const char *name, int depth)
+static bool holds_checkpoints(const char *root, const char *name, int depth, bool has_own_model)
 {
     struct location location;
-    struct error ignored;
+    struct error err;
     char *path = xformat("%s/%s", root, name);
-    bool found = locate(&location, path, depth + 1, &ignored) == 0;
+    bool found = locate(&location, path, depth + 1, &err) == 0 || (!has_own_model && run_may_have_step(name, &err));
     location_free(&location);
     free(path);
     return found;
@@ -26,9 +26,10 @@ static bool holds_checkpoints(const char *root, const char *name, int depth)
 static void list_checkpoint_folders(struct fileset *files, const units *found, int depth, strings *names)
 {
     strings folders = {0};
+    bool has_own_model = units_count_role(found, PART_MAIN) > 0;
     discover_other_folders(files, found, &folders);
     vec_each (name, &folders)
-        if (depth < DEEPEST_RUN && holds_checkpoints(files->root, *name, depth))
+        if (depth < DEEPEST_RUN && holds_checkpoints(files->root, *name, depth, has_own_model))
             vec_push(names, *name);
     vec_free(&folders);
 }

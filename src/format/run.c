@@ -195,15 +195,21 @@ static bool files_have_ended(const struct run *run, const char *step)
     return ended;
 }
 
+bool run_may_have_step(const char *name, const struct error *why)
+{
+    return why->code == EACCES && strpbrk(name, "0123456789");
+}
+
 static bool is_finished_step(const struct run *run, const char *step)
 {
     struct location location;
-    struct error ignored;
+    struct error err;
     const struct unit *unit = map_get(&run->first_unit, step);
     if (unit && !*unit->folder)
         return files_have_ended(run, step);
     char *path = xformat("%s/%s", run->files.root, step);
-    bool finished = location_find(&location, path, &ignored) == 0 && (location.is_run || folder_has_ended(&location));
+    bool finished = location_find(&location, path, &err) == 0 ? location.is_run || folder_has_ended(&location)
+                                                              : run_may_have_step(step, &err);
     location_free(&location);
     free(path);
     return finished;

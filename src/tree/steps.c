@@ -67,10 +67,10 @@ static bool look_again(struct step *step, const char *run, const char *name)
 {
     struct location location = {0};
     struct error ignored;
-    bool present = run_has(run, name) && location_find(&location, step->path, &ignored) == 0;
+    bool present = run_has(run, name), located = present && location_find(&location, step->path, &ignored) == 0;
     step->is_run = location.is_run;
     step->checked_ns = present ? monotonic_ns() : 0;
-    if (step->checkpoint && (!present || !catalog_is_current(step->checkpoint->catalog)))
+    if (step->checkpoint && (!located || !catalog_is_current(step->checkpoint->catalog)))
         close_step(step);
     location_free(&location);
     return present;
