@@ -16,7 +16,7 @@ core_sources = files(
   'format/run.c', 'format/safetensors_file.c', 'format/saved.c', 'format/unfold.c', 'format/unit.c',
   'format/filename.c', 'format/location.c', 'format/unlistable.c',
   'format/colossalai/colo_tensor.c', 'format/colossalai/colossalai.c',
-  'format/dcp/dcp.c', 'format/dcp/hf_writer.c',
+  'format/dcp/dcp.c', 'format/dcp/find.c', 'format/dcp/hf_writer.c', 'format/dcp/rank_local.c',
   'format/huggingface/components.c', 'format/huggingface/index.c', 'format/huggingface/trainer.c',
   'format/torch/files.c', 'format/torch/loader.c', 'format/torch/ranks.c',
   'format/deepspeed/find.c',

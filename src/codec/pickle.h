@@ -76,7 +76,7 @@ struct value value_key(struct value value, size_t index);
 /* Linear in the size of the dict. */
 struct value value_get(struct value dict, const char *key);
 struct value value_get_int(struct value dict, int64_t key);
-/* The count of a sequence of at most `most` integers, or -1. */
+/* The count of a sequence of at most `most` ints or NumPy integers, or -1. */
 int value_ints(struct value value, int64_t *numbers, int most);
 
 /* The "module.name" of an object's callable; and whether its last part is `name`. */

@@ -243,7 +243,7 @@ int value_ints(struct value value, int64_t *numbers, int most)
     if (!words || kind == VALUE_DICT || count > (size_t)most)
         return -1;
     for (size_t i = 0; i < count; i++)
-        if (!value_int(sibling(value, words[i]), &numbers[i]))
+        if (!value_whole_number(sibling(value, words[i]), &numbers[i]))
             return -1;
     return (int)count;
 }

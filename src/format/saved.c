@@ -17,6 +17,7 @@ void saved_free(struct saved *saved)
     vec_free(&saved->tensors);
     vec_free(&saved->parts);
     vec_free(&saved->dcp_keys);
+    vec_free(&saved->dcp_rank_keys);
     map_free(&saved->children);
     pickle_free(saved->values);
     arena_free(&saved->arena);

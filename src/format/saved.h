@@ -58,6 +58,14 @@ struct dcp_key {
     struct value steps;     /* Its path in the state dict, as a tuple of text and ints; absent if none was saved. */
 };
 
+/* One rank's own value of a DCP key, where each rank has metadata of its own and their values differ. */
+struct dcp_rank_key {
+    size_t key; /* Its place in saved->dcp_keys, which has the first rank's value. */
+    int rank;
+    struct item *item;   /* It lies in a side part, below rank<N>. */
+    struct packed bytes; /* A bytes item; it has no file for a tensor. */
+};
+
 struct saved {
     struct fileset *files;
     struct problems *problems;
@@ -77,6 +85,7 @@ struct saved {
 
     VEC(struct part *) parts;
     VEC(struct dcp_key) dcp_keys;
+    VEC(struct dcp_rank_key) dcp_rank_keys;
     struct error first_loss; /* why the first unreadable file was so */
 
     struct pickle *values; /* The one heap of every value in the parts, items and keys. */

@@ -7,6 +7,8 @@
  *
  * An item is a whole torch.save, perhaps in a zstd frame; or all of a file's tensors share one safetensors image.
  * Without collectives, each rank writes a __<rank>.metadata of its own chunks. */
+#include "format/dcp/dcp.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -14,33 +16,14 @@
 #include "codec/safetensors.h"
 #include "codec/sniff.h"
 #include "format/claims.h"
-#include "format/table.h"
 #include "format/unfold.h"
 
 struct data_file {
     struct file *file;
     int rank;
-    uint64_t end; /* of the last item that the metadata puts in it */
+    uint64_t end; /* The end of the last item that the metadata puts in the file. */
     struct safetensors image;
     bool image_tried;
-};
-
-struct key {
-    size_t number; /* in saved->dcp_keys */
-    struct tensor *tensor;
-    size_t first; /* of the pieces that the metadata being read has added */
-    bool sorted;
-    int rank;
-};
-
-struct dcp {
-    struct saved *saved;
-    const struct unit *unit;
-    struct part *part;
-    struct file *metadata;
-    struct map keys, files_by_name;
-    VEC(struct key *) key_list;
-    VEC(struct data_file *) files;
 };
 
 static int refuse(const struct dcp *dcp, const char *key, const char *why, struct error *err)
@@ -66,10 +49,9 @@ static struct value steps_of(struct pickle *heap, struct value path)
     return value_new_tuple(heap, steps, count);
 }
 
-static struct item *make_item(struct dcp *dcp, const char *key, struct value steps)
+struct item *dcp_make_item(struct saved *saved, struct item *root, const char *key, struct value steps)
 {
-    struct saved *saved = dcp->saved;
-    struct item *item = dcp->part->root;
+    struct item *item = root;
     size_t count = value_length(steps);
     for (size_t i = 0; i < count; i++) {
         struct value step = value_at(steps, i);
@@ -88,7 +70,7 @@ static struct item *make_item(struct dcp *dcp, const char *key, struct value ste
     }
     item = count ? item : saved_new_child(saved, item, key);
     item->key = key;
-    item->lost = true; /* until its contents turn up */
+    item->lost = true;
     return item;
 }
 
@@ -104,7 +86,7 @@ static struct key *add_key(struct dcp *dcp, const char *name, struct value path)
     key->number = saved->dcp_keys.count;
     vec_push(&saved->dcp_keys,
              (struct dcp_key){
-                 .folder = dcp->unit->folder, .key = name, .item = make_item(dcp, name, steps), .steps = steps});
+                 .folder = dcp->unit->folder, .key = name, .item = dcp_make_item(saved, dcp->part->root, name, steps), .steps = steps});
     map_put(&dcp->keys, name, key);
     vec_push(&dcp->key_list, key);
     return key;
@@ -155,12 +137,20 @@ static int read_description(struct dcp *dcp, struct key *key, struct value descr
     shape.ndim = value_ints(size, shape.dim, MAX_AXES);
     if (!dtype || !shape_is_sane(&shape))
         return refuse(dcp, record->key, "has an impossible dtype or shape", err);
-    if (key->tensor && (key->tensor->dtype != dtype || !shape_equal(&key->tensor->shape, &shape)))
-        return refuse(dcp, record->key, "has another dtype or shape than other ranks give it", err);
+    if (key->tensor && (key->tensor->dtype != dtype || !shape_equal(&key->tensor->shape, &shape))) {
+        vec_push(&key->other_shapes, key->tensor);
+        key->tensor = NULL;
+    }
     if (!key->tensor)
         key->tensor = record->item->tensor = saved_new_tensor(dcp->saved, dtype, &shape);
     record->item->lost = false;
-    return read_chunks(dcp, key, value_field(description, "chunks"), err);
+    if (read_chunks(dcp, key, value_field(description, "chunks"), err) < 0)
+        return -1;
+    /* Each rank may have a tensor of its own, but the shards of one tensor must agree on its shape. */
+    size_t others = key->other_shapes.count;
+    if (others && !(dcp->is_rank_local && dcp_is_unsharded(key->tensor) && dcp_is_unsharded(key->other_shapes.at[others - 1])))
+        return refuse(dcp, record->key, "has another dtype or shape than other ranks give it", err);
+    return 0;
 }
 
 static struct data_file *find_file(struct dcp *dcp, const char *name)
@@ -212,7 +202,7 @@ static struct piece *find_piece(struct key *key, const int64_t *start, int64_t h
     return found;
 }
 
-/* The item's offset is that of the image, which lists it by key. */
+/* In the safetensors format, every item has the offset of the file's one image, whose header lists it by key. */
 static void place_in_image(struct dcp *dcp, struct data_file *data, const struct key *key, struct piece *piece)
 {
     struct error err;
@@ -250,9 +240,9 @@ static int read_place(struct dcp *dcp, struct value info, struct data_file **dat
                          "its items went through the extension '%s'; only stream.zstd/1 is read",
                          transform ? transform : "?");
     *data = find_file(dcp, name);
-    *bytes = (struct packed){{(*data)->file, (uint64_t)offset, (uint64_t)length},
-                             transform ? PACKING_ZSTD : PACKING_NONE,
-                             MAX_UNPACKED_OTHER};
+    *bytes = (struct packed){.window = {.file = (*data)->file, .offset = (uint64_t)offset, .length = (uint64_t)length},
+                             .packing = transform ? PACKING_ZSTD : PACKING_NONE,
+                             .most = MAX_UNPACKED_OTHER};
     if ((uint64_t)offset + (uint64_t)length > (*data)->end)
         (*data)->end = (uint64_t)offset + (uint64_t)length;
     return 0;
@@ -274,6 +264,8 @@ static int read_storage(struct dcp *dcp, struct value index, struct value info, 
             *known = bytes;
             key->rank = data->rank;
         }
+        if (dcp->is_rank_local && range_fits(bytes.window.offset, bytes.window.length, window_whole(data->file).length))
+            vec_push(&key->copies, (struct rank_bytes){.rank = data->rank, .bytes = bytes});
     }
     if (!key || !key->tensor || ndim != key->tensor->shape.ndim)
         return 0;
@@ -284,7 +276,7 @@ static int read_storage(struct dcp *dcp, struct value index, struct value info, 
     piece->rank = data->rank;
     piece->source = (struct source){.kind = SOURCE_ITEM, .packing = (uint8_t)bytes.packing, .window = bytes.window};
     piece->source.most = bytes.packing ? raw + MAX_UNPACKED_OTHER : 0;
-    if (!bytes.packing && bytes.window.length == raw) /* no room for a zip around it */
+    if (!bytes.packing && bytes.window.length == raw) /* There is no room for a zip around the data. */
         place_in_image(dcp, data, key, piece);
     return 0;
 }
@@ -299,7 +291,7 @@ static int check_counts(const struct dcp *dcp, struct value descriptions, struct
         chunks += value_length(value_field(value_at(descriptions, i), "chunks"));
     if (saved_check_size(dcp->saved, chunks, name, err) < 0)
         return -1;
-    if (chunks > window_whole(dcp->metadata).length) /* a real chunk takes dozens of bytes to describe */
+    if (chunks > window_whole(dcp->metadata).length) /* A real chunk takes dozens of bytes to describe. */
         return fail_file(err, PAST_LIMIT, name,
                          "its shared references expand past the limit of one chunk for each byte");
     return 0;
@@ -354,10 +346,9 @@ static int read_all_metadata(struct dcp *dcp, const struct listing *listing, str
     saved->world_size = max_i64(saved->world_size, ranks);
     if (global)
         return read_metadata(dcp, global, &parsed, err);
-    bool any = false;
     vec_each (name, &listing->files)
-        any |= text_scan(*name, "__#.metadata", numbers);
-    for (int64_t rank = 0; any && rank < ranks; rank++) {
+        dcp->is_rank_local |= text_scan(*name, "__#.metadata", numbers);
+    for (int64_t rank = 0; dcp->is_rank_local && rank < ranks; rank++) {
         int rc = read_metadata(dcp, arena_format(&saved->arena, "__%" PRId64 ".metadata", rank), &parsed, err);
         if (rc < 0 && (parsed || err->code == PAST_LIMIT))
             return -1;
@@ -366,7 +357,7 @@ static int read_all_metadata(struct dcp *dcp, const struct listing *listing, str
         dcp->part->incomplete |= rc < 0;
         read += rc == 0;
     }
-    if (!any)
+    if (!dcp->is_rank_local)
         return fail_file(err, ENOENT, fileset_join(saved->files, listing->folder, ".metadata"),
                          "is missing, so the save did not finish; nothing names what the .distcp files hold. Use an "
                          "earlier step");
@@ -379,7 +370,8 @@ static int compare_ends(const void *a, const void *b)
     return (ours > theirs) - (ours < theirs);
 }
 
-/* A file of just the length that another should have is that other, and some of its items might happen to fit. */
+/* A file that has exactly the length which another should have was swapped with it. It is condemned, since some of
+ * its items might happen to fit. */
 static void check_lengths(struct dcp *dcp)
 {
     struct error err;
@@ -406,7 +398,7 @@ static void check_lengths(struct dcp *dcp)
     }
 }
 
-static int use_item(void *context, size_t index, struct unfolder *unfolder, struct error *err)
+int dcp_use_item(void *context, size_t index, struct unfolder *unfolder, struct error *err)
 {
     struct item *item = ((struct item **)context)[index];
     item->lost = false;
@@ -423,11 +415,11 @@ static int read_bytes_items(struct dcp *dcp, struct error *err)
         const struct dcp_key *record = record_of(dcp, *key);
         const struct window *window = &record->bytes.window;
         if (window->file && range_fits(window->offset, window->length, window_whole(window->file).length)) {
-            vec_push(&files, (struct torch_file){record->bytes, (*key)->rank});
+            vec_push(&files, (struct torch_file){.bytes = record->bytes, .rank = (*key)->rank});
             vec_push(&items, record->item);
         }
     }
-    int rc = unfold_each(dcp->saved, files.at, files.count, use_item, items.at, err);
+    int rc = unfold_each(dcp->saved, files.at, files.count, dcp_use_item, items.at, err);
     vec_each (key, &dcp->key_list) {
         const struct dcp_key *record = record_of(dcp, *key);
         if (record->item->lost)
@@ -442,9 +434,9 @@ static int read_bytes_items(struct dcp *dcp, struct error *err)
     return rc;
 }
 
-static int read_dcp(struct saved *saved, const struct unit *unit, struct error *err)
+int dcp_read(struct saved *saved, const struct unit *unit, struct error *err)
 {
-    struct dcp dcp = {saved, unit, saved_add_part(saved, unit->label, unit->role)};
+    struct dcp dcp = {.saved = saved, .unit = unit, .part = saved_add_part(saved, unit->label, unit->role)};
     dcp.part->ordered = true;
     saved->format = "dcp";
     int rc = read_all_metadata(&dcp, fileset_list(saved->files, unit->folder), err);
@@ -452,61 +444,23 @@ static int read_dcp(struct saved *saved, const struct unit *unit, struct error *
         check_lengths(&dcp);
         rc = read_bytes_items(&dcp, err);
         claims_settle(saved, dcp.part, 1);
-    } else if (*unit->folder && dcp.key_list.count == 0 &&
-               err->code != PAST_LIMIT) { /* its sibling may still be of use */
+        if (rc == 0 && dcp.is_rank_local)
+            rc = dcp_keep_rank_values(&dcp, err);
+    } else if (*unit->folder && dcp.key_list.count == 0 && err->code != PAST_LIMIT) {
+        /* The folders beside this one may still be of use. */
         saved_note_loss(saved, err);
         dcp.part->incomplete = true;
         rc = 0;
     }
     vec_each (data, &dcp.files)
         safetensors_close(&(*data)->image);
+    vec_each (key, &dcp.key_list) {
+        vec_free(&(*key)->other_shapes);
+        vec_free(&(*key)->copies);
+    }
     vec_free(&dcp.files);
     vec_free(&dcp.key_list);
     map_free(&dcp.keys);
     map_free(&dcp.files_by_name);
     return rc;
 }
-
-static void find_dcp(struct scan *scan)
-{
-    bool found = false;
-    scan_each (name, scan) {
-        int64_t rank;
-        if (strcasecmp(*name, ".metadata") == 0 || text_scan(*name, "__#.metadata", &rank) ||
-            text_has_suffix(*name, ".distcp")) {
-            scan_take(scan, *name);
-            found = true;
-        }
-    }
-    if (found)
-        scan_add_folder(scan);
-}
-
-static int refuse_rank_file(struct scan *scan, const char *name, struct error *err)
-{
-    if (!text_has_suffix(name, ".distcp"))
-        return 0;
-    return fail(err, EINVAL, "%s/%s: is one rank's file of a DCP checkpoint; give its folder", scan->files->root, name);
-}
-
-/* DCP renames its metadata into place last. */
-static bool dcp_is_complete(struct fileset *files, const struct unit *unit)
-{
-    const struct listing *listing = fileset_list(files, unit->folder);
-    int64_t numbers[2], ranks = 0, described = 0;
-    vec_each (name, &listing->files) {
-        described += text_scan(*name, "__#.metadata", numbers);
-        ranks += text_scan(*name, "__#_#.distcp", numbers) && numbers[1] == 0;
-    }
-    return listing_find(listing, ".metadata") || (described && described >= ranks);
-}
-
-const struct format dcp_format = {
-    .find = find_dcp,
-    .is_complete = dcp_is_complete,
-    .read = read_dcp,
-    .looked_for = "DCP's .metadata",
-    .needs_completion = true,
-    .find_named = refuse_rank_file,
-    .folder_files = (const char *const[]){".metadata", NULL},
-};
