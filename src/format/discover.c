@@ -54,11 +54,31 @@ static void add_part_folders(struct fileset *files, units *found)
     map_free(&used);
 }
 
+/* The folder above holds the trainer's side files, and perhaps a merged copy of the model. */
+static void add_outer_units(struct fileset *files, units *found)
+{
+    units outer = {0};
+    units_find(files, "..", &outer);
+    vec_sort(&outer, compare_units);
+    vec_each (unit, &outer) {
+        bool is_model = unit->role == PART_MAIN && unit->priority != PRIORITY_UNUSUAL;
+        if (unit->is_folder || (unit->role != PART_SIDE && !is_model))
+            continue;
+        unit->is_outer = true;
+        unit->label += strlen("../");
+        vec_push(found, *unit);
+        *unit = (struct unit){0};
+    }
+    units_free(&outer);
+}
+
 void discover_folder(struct fileset *files, units *found)
 {
     units_find(files, "", found);
     add_part_folders(files, found);
     vec_sort(found, compare_units);
+    if (files->includes_parent)
+        add_outer_units(files, found);
 }
 
 void discover_optimizer_names(struct arena *arena, const char *model_file, strings *names)

@@ -21,6 +21,19 @@ static void note_unlisted(struct saved *saved, const struct unit *unit)
     }
 }
 
+/* Nothing that is wrong with these files costs the checkpoint itself. A copy of the model is read only for its
+ * problems, since it would show every weight a second time. */
+static void read_outer_unit(struct saved *saved, const struct unit *unit)
+{
+    struct saved copy;
+    struct error err, first_loss = saved->first_loss;
+    saved_init(&copy, saved->files, saved->problems);
+    if (unit->format->read(unit->role == PART_SIDE ? saved : &copy, unit, &err) < 0)
+        problems_add_error(saved->problems, PROBLEM_NOTE, &err);
+    saved_free(&copy);
+    saved->first_loss = first_loss;
+}
+
 static int read_unit(struct saved *saved, const struct unit *unit, size_t order, struct error *err)
 {
     size_t first = saved->parts.count;
@@ -29,7 +42,9 @@ static int read_unit(struct saved *saved, const struct unit *unit, size_t order,
         note_unlisted(saved, unit);
         return 0;
     }
-    if (unit->format->read(saved, unit, err) < 0)
+    if (unit->is_outer)
+        read_outer_unit(saved, unit);
+    else if (unit->format->read(saved, unit, err) < 0)
         return fail(err, err->code, "%s/%s", saved->files->root, arena_strdup(&saved->arena, err->text));
     for (size_t i = first; i < saved->parts.count; i++)
         saved->parts.at[i]->order = order;

@@ -4,15 +4,18 @@
 #include "format/saved.h"
 
 struct location {
-    char *root;       /* a resolved folder; for DeepSpeed, that of the tag */
-    char *only;       /* the file, or the common start of the names, that the user picked in it; or NULL */
-    bool is_run;      /* it holds several checkpoints, and is not one itself */
-    json_t *siblings; /* the names of other checkpoints in the folder that the user gave */
+    char *root;           /* A resolved folder. Where a pointer file names a sub-folder, it is that sub-folder. */
+    char *only;           /* The file, or the step of several files, that the user picked in it; or NULL. */
+    bool is_run;          /* It holds several checkpoints, and is not one itself. */
+    bool includes_parent; /* A trainer has put its own files for this checkpoint in the folder above the root. */
+    json_t *siblings;     /* The names of other checkpoints in the folder that the user gave. */
 };
 
 /* Fails, saying what was looked for, if the path is neither a checkpoint nor a run. Free it in either case. */
 int location_find(struct location *location, const char *path, struct error *err);
 void location_free(struct location *location);
+/* Makes an empty fileset that admits the files of the location. */
+void location_init_files(const struct location *location, struct fileset *files);
 /* The root, joined with `only`. The caller frees it. */
 char *location_path(const struct location *location) NEVER_NULL;
 
@@ -21,5 +24,5 @@ void run_list(const char *root, struct arena *arena, strings *names);
 /* Whether run_list would give this name. */
 bool run_has(const char *root, const char *name);
 
-/* saved->files must have the location's root. Fails if nothing there is usable. */
+/* saved->files must come from location_init_files. Fails if nothing there is usable. */
 int format_read(const struct location *location, struct saved *saved, struct error *err);

@@ -137,7 +137,18 @@ static int locate(struct location *location, const char *path, int depth, struct
 
 int location_find(struct location *location, const char *path, struct error *err)
 {
-    return locate(location, path, 0, err);
+    if (locate(location, path, 0, err) < 0)
+        return -1;
+    format_each (format)
+        if (!location->only && !location->is_run && (*format)->shares_parent)
+            location->includes_parent |= (*format)->shares_parent(location->root);
+    return 0;
+}
+
+void location_init_files(const struct location *location, struct fileset *files)
+{
+    fileset_init(files, location->root);
+    files->includes_parent = location->includes_parent;
 }
 
 void location_free(struct location *location)

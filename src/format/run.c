@@ -167,7 +167,7 @@ static bool folder_has_ended(const struct location *location)
     struct fileset files;
     units found = {0};
     struct save_state state = {0};
-    fileset_init(&files, location->root);
+    location_init_files(location, &files);
     discover_folder(&files, &found);
     vec_each (unit, &found)
         add_unit_state(&state, &files, unit);

@@ -27,6 +27,7 @@ struct unit {
     int priority;   /* Of several models, that with the lowest is shown. See filename_priority. */
     bool is_folder; /* The folder as a whole is in this format, and `files` is empty. */
     bool is_index;  /* It names files that other units have too. It is read first, and they are then passed over. */
+    bool is_outer; /* It lies in the folder above the root. The checkpoint is whole without it. */
     struct numbering numbering;
     VEC(struct unit_file) files;
 };
@@ -68,6 +69,9 @@ struct format {
     /* Reads a pointer file in the root, and sets `*folder` to the sub-folder that it names, or leaves it NULL. The
      * checkpoint is then that sub-folder. */
     int (*follow_pointer)(struct fileset *files, const char **folder, struct error *err);
+    /* Whether the root is in this format, and a trainer has put its own files for it in the folder above. It is called
+     * for every step of a run, so it must not list that folder without cause. */
+    bool (*shares_parent)(const char *root);
     /* Places a pickled tensor whose attributes, `state`, say in the format's own terms how it was cut. It returns false
      * if they are not the format's. It leaves box->ndim negative if they do not determine a box. */
     bool (*place_tensor)(struct saved *saved, struct value state, const struct shape *local, struct shape *whole,

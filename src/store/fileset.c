@@ -73,8 +73,8 @@ static const char *respelt(struct fileset *set, const char *name)
     return NULL;
 }
 
-/* Whether the folder that holds a file is within the root once links are followed. */
-static bool folder_is_confined(struct fileset *set, const char *name)
+/* Whether the folder that holds a file is within `top`, which is relative to the root, once links are followed. */
+static bool folder_is_confined(struct fileset *set, const char *name, const char *top)
 {
     const char *slash = strrchr(name, '/');
     if (!slash)
@@ -82,7 +82,7 @@ static bool folder_is_confined(struct fileset *set, const char *name)
     const char *folder = arena_strndup(&set->arena, name, (size_t)(slash - name));
     if (map_get(&set->confined_folders, folder))
         return true;
-    char *root = path_resolve(set->root), *resolved = path_resolve(fileset_join(set, set->root, folder));
+    char *root = path_resolve(fileset_join(set, set->root, top)), *resolved = path_resolve(fileset_join(set, set->root, folder));
     bool confined = path_is_within(resolved, root);
     free(resolved);
     free(root);
@@ -93,13 +93,15 @@ static bool folder_is_confined(struct fileset *set, const char *name)
 
 static struct file *new_file(struct fileset *set, const char *name)
 {
-    if (path_is_confined(name) && folder_is_confined(set, name))
+    const char *in_parent = set->includes_parent ? text_after(name, "../") : NULL;
+    bool is_below = path_is_confined(in_parent ? in_parent : name);
+    if (is_below && folder_is_confined(set, name, in_parent ? ".." : "."))
         return file_new(set->root, name);
     struct file *file = file_adopt(-1, name);
     file->stamp.size = -1;
     file_condemn(file, "lies outside the checkpoint%s, so it is not read%s",
-                 path_is_confined(name) ? " in a linked folder" : "",
-                 path_is_confined(name) ? "; copy the folder in, or link each of its files (cp -rs)" : "");
+                 is_below ? " in a linked folder" : "",
+                 is_below ? "; copy the folder in, or link each of its files (cp -rs)" : "");
     return file;
 }
 

@@ -15,6 +15,7 @@ struct listing {
 
 struct fileset {
     const char *root;
+    bool includes_parent; /* Names may start with one "../", and are then confined to the folder above the root. */
     VEC(struct file *) files;
     VEC(struct listing *) listings;
     struct map files_by_name, listings_by_name, confined_folders;

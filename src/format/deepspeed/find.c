@@ -3,8 +3,11 @@
 #include "format/deepspeed/deepspeed.h"
 #include "format/table.h"
 #include "format/torch/files.h"
+#include "store/disk.h"
 
 static const char *const POINTERS[] = {"latest", "latest_universal", NULL};
+/* One of these beside `latest` shows that the Trainer or Accelerate has made the save. */
+static const char *const TRAINER_FILES[] = {"trainer_state.json", "training_args.bin", "scheduler.pt", "rng_state.pth", "rng_state_0.pth", "random_states_0.pkl"};
 static const char *const RANK_FILES[] = {"*_model_states.pt", "*_optim_states.pt", NULL};
 
 static void find_tag(struct scan *scan)
@@ -63,6 +66,43 @@ static int follow_latest(struct fileset *files, const char **folder, struct erro
     return 0;
 }
 
+static bool has_trainer_file(struct fileset *files)
+{
+    struct stat status;
+    for (size_t i = 0; i < COUNT_OF(TRAINER_FILES); i++)
+        if (lstat(fileset_join(files, files->root, TRAINER_FILES[i]), &status) == 0)
+            return true;
+    return false;
+}
+
+/* A trainer's files are those of the save that `latest` names. The names of the folders show the same while the save
+ * is still being written, or if `latest` is lost. */
+static bool is_trainers_tag(struct fileset *parent, const char *tag)
+{
+    int64_t step, tag_step;
+    if (text_scan(text_last(parent->root, '/'), "checkpoint-#", &step) && text_scan(tag, "global_step#", &tag_step) &&
+        step == tag_step)
+        return true;
+    if (!has_trainer_file(parent))
+        return false;
+    for (const char *const *pointer = POINTERS; *pointer; pointer++)
+        if (text_is(read_pointer(parent, *pointer), tag))
+            return true;
+    return false;
+}
+
+static bool shares_parent(const char *root)
+{
+    struct fileset parent;
+    char *path = path_parent(root);
+    const char *tag = text_last(root, '/');
+    fileset_init(&parent, path);
+    bool shares = is_trainers_tag(&parent, tag) && deepspeed_is_tag(&parent, tag);
+    fileset_free(&parent);
+    free(path);
+    return shares;
+}
+
 static bool is_complete(struct fileset *files, const struct unit *unit)
 {
     return deepspeed_is_complete(files, unit->folder);
@@ -85,4 +125,5 @@ const struct format deepspeed_format = {
     .find_named = find_named_rank,
     .folder_files = POINTERS,
     .follow_pointer = follow_latest,
+    .shares_parent = shares_parent,
 };

@@ -3,6 +3,7 @@
 #include "codec/sniff.h"
 #include "format/table.h"
 #include "format/torch/files.h"
+#include "store/disk.h"
 
 enum { LARGEST_SHOWN = 16 << 20 };
 
@@ -27,7 +28,9 @@ static bool settings_are_complete(struct fileset *files, const struct unit *unit
 {
     if (!filename_has_data_suffix(unit->files.at[0].name))
         return true;
-    bool is_step = !*unit->folder && text_after(text_last(files->root, '/'), "checkpoint-");
+    char *folder = path_resolve(fileset_join(files, files->root, unit->folder));
+    bool is_step = text_after(text_last(folder, '/'), "checkpoint-");
+    free(folder);
     return unit_is_whole(files, unit) && (!is_step || listing_find(fileset_list(files, unit->folder), STATE));
 }
 
