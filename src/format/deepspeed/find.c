@@ -1,4 +1,6 @@
 /* How DeepSpeed's checkpoints are found. A save folder has a folder for each tag, and `latest` names one of them. */
+#include <unistd.h>
+
 #include "base/checked.h"
 #include "format/deepspeed/deepspeed.h"
 #include "format/table.h"
@@ -97,7 +99,7 @@ static bool shares_parent(const char *root)
     char *path = path_parent(root);
     const char *tag = text_last(root, '/');
     fileset_init(&parent, path);
-    bool shares = is_trainers_tag(&parent, tag) && deepspeed_is_tag(&parent, tag);
+    bool shares = is_trainers_tag(&parent, tag) && deepspeed_is_tag(&parent, tag) && access(path, R_OK) == 0;
     fileset_free(&parent);
     free(path);
     return shares;

@@ -3,7 +3,8 @@
  *   a diffusers pipeline     model_index.json, unet/, vae/, text_encoder/, ...
  *   diffusers in training    optimizer.bin, unet/, unet_ema/, ...
  *   PEFT's named adapters    optimizer.pt, <adapter>/adapter_config.json, ...
- *   Accelerate with FSDP     pytorch_model_fsdp_0/, optimizer_0/, and perhaps a merged model.safetensors */
+ *   Accelerate with FSDP     pytorch_model_fsdp_0/, optimizer_0/, and perhaps a merged model.safetensors
+ *   verl                     actor/, critic/, data.pt */
 #include "format/table.h"
 
 /* The network that a pipeline is named for, and that is trained, is the model. */
@@ -67,10 +68,19 @@ static void add_shards_beside_merged(struct scan *scan)
             add_model_folder(scan, *folder, text_is(*folder, shards));
 }
 
+/* verl's actor/ and critic/ are each a checkpoint. data.pt beside them is the state of the data loader, and not a third. */
+static void mark_verl_data(struct scan *scan)
+{
+    vec_each (unit, scan->found)
+        if (text_is(unit->step, "data.pt") && has_file(scan->files, "actor", "."))
+            unit->role = PART_SIDE;
+}
+
 static void find_components(struct scan *scan)
 {
     if (*scan->listing->folder)
         return;
+    mark_verl_data(scan);
     if (units_have_usual_model(scan->found))
         add_shards_beside_merged(scan);
     else
