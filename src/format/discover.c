@@ -89,8 +89,8 @@ void discover_optimizer_names(struct arena *arena, const char *model_file, strin
     if (!word || text_after(model_file, "model.") || strstr(model_file, "rank"))
         return;
     for (size_t i = 0; i < COUNT_OF(words); i++)
-        vec_push(names,
-                 arena_format(arena, "%.*s%s%s", (int)(word - model_file), model_file, words[i], word + strlen("model")));
+        vec_push(names, arena_format(arena, "%.*s%s%s", (int)(word - model_file), model_file, words[i],
+                                     word + strlen("model")));
 }
 
 static int discover_file(struct fileset *files, const char *name, units *found, struct error *err)

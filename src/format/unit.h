@@ -27,7 +27,7 @@ struct unit {
     int priority;   /* Of several models, that with the lowest is shown. See filename_priority. */
     bool is_folder; /* The folder as a whole is in this format, and `files` is empty. */
     bool is_index;  /* It names files that other units have too. It is read first, and they are then passed over. */
-    bool is_outer; /* It lies in the folder above the root. The checkpoint is whole without it. */
+    bool is_outer;  /* It lies in the folder above the root. The checkpoint is whole without it. */
     struct numbering numbering;
     VEC(struct unit_file) files;
 };

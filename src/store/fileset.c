@@ -82,7 +82,8 @@ static bool folder_is_confined(struct fileset *set, const char *name, const char
     const char *folder = arena_strndup(&set->arena, name, (size_t)(slash - name));
     if (map_get(&set->confined_folders, folder))
         return true;
-    char *root = path_resolve(fileset_join(set, set->root, top)), *resolved = path_resolve(fileset_join(set, set->root, folder));
+    char *root = path_resolve(fileset_join(set, set->root, top)),
+         *resolved = path_resolve(fileset_join(set, set->root, folder));
     bool confined = path_is_within(resolved, root);
     free(resolved);
     free(root);
@@ -99,8 +100,7 @@ static struct file *new_file(struct fileset *set, const char *name)
         return file_new(set->root, name);
     struct file *file = file_adopt(-1, name);
     file->stamp.size = -1;
-    file_condemn(file, "lies outside the checkpoint%s, so it is not read%s",
-                 is_below ? " in a linked folder" : "",
+    file_condemn(file, "lies outside the checkpoint%s, so it is not read%s", is_below ? " in a linked folder" : "",
                  is_below ? "; copy the folder in, or link each of its files (cp -rs)" : "");
     return file;
 }

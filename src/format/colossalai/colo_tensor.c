@@ -1,5 +1,5 @@
-/* A ColoTensor is pickled as its local shard, with a dist_spec that says how the whole was cut, and a process_group that
- * says which rank this is. The cuts are always even. */
+/* A ColoTensor is pickled as its local shard, with a dist_spec that says how the whole was cut, and a process_group
+ * that says which rank this is. The cuts are always even. */
 #include "base/checked.h"
 #include "format/colossalai/colossalai.h"
 

@@ -84,9 +84,10 @@ static struct key *add_key(struct dcp *dcp, const char *name, struct value path)
     name = arena_strdup(&saved->arena, name);
     key = arena_new(&saved->arena, struct key);
     key->number = saved->dcp_keys.count;
-    vec_push(&saved->dcp_keys,
-             (struct dcp_key){
-                 .folder = dcp->unit->folder, .key = name, .item = dcp_make_item(saved, dcp->part->root, name, steps), .steps = steps});
+    vec_push(&saved->dcp_keys, (struct dcp_key){.folder = dcp->unit->folder,
+                                                .key = name,
+                                                .item = dcp_make_item(saved, dcp->part->root, name, steps),
+                                                .steps = steps});
     map_put(&dcp->keys, name, key);
     vec_push(&dcp->key_list, key);
     return key;
@@ -148,7 +149,8 @@ static int read_description(struct dcp *dcp, struct key *key, struct value descr
         return -1;
     /* Each rank may have a tensor of its own, but the shards of one tensor must agree on its shape. */
     size_t others = key->other_shapes.count;
-    if (others && !(dcp->is_rank_local && dcp_is_unsharded(key->tensor) && dcp_is_unsharded(key->other_shapes.at[others - 1])))
+    if (others &&
+        !(dcp->is_rank_local && dcp_is_unsharded(key->tensor) && dcp_is_unsharded(key->other_shapes.at[others - 1])))
         return refuse(dcp, record->key, "has another dtype or shape than other ranks give it", err);
     return 0;
 }

@@ -41,7 +41,8 @@ static bool ends_differ(struct window a, struct window b)
            (a.length > BLOCK_BYTES && blocks_differ(a, b, a.length - BLOCK_BYTES));
 }
 
-static void init_own_tensor(struct tensor *own, struct arena *arena, const struct tensor *all, const struct piece *piece)
+static void init_own_tensor(struct tensor *own, struct arena *arena, const struct tensor *all,
+                            const struct piece *piece)
 {
     struct box box = box_whole(&all->shape);
     tensor_init(own, all->dtype, &all->shape);

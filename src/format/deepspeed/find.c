@@ -9,7 +9,8 @@
 
 static const char *const POINTERS[] = {"latest", "latest_universal", NULL};
 /* One of these beside `latest` shows that the Trainer or Accelerate has made the save. */
-static const char *const TRAINER_FILES[] = {"trainer_state.json", "training_args.bin", "scheduler.pt", "rng_state.pth", "rng_state_0.pth", "random_states_0.pkl"};
+static const char *const TRAINER_FILES[] = {"trainer_state.json", "training_args.bin", "scheduler.pt",
+                                            "rng_state.pth",      "rng_state_0.pth",   "random_states_0.pkl"};
 static const char *const RANK_FILES[] = {"*_model_states.pt", "*_optim_states.pt", NULL};
 
 static void find_tag(struct scan *scan)

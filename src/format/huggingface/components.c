@@ -10,7 +10,7 @@
 /* The network that a pipeline is named for, and that is trained, is the model. */
 static const char *const DENOISERS[] = {"unet", "transformer", "prior", "controlnet", NULL};
 /* A trainer may have left earlier saves beside the components. */
-static const char *const STEP_NAMES[] = {"*checkpoint*", "*ckpt*", "*epoch*", "*step*",  "iter*", "[0-9]*",
+static const char *const STEP_NAMES[] = {"*checkpoint*", "*ckpt*", "*epoch*", "*step*", "iter*", "[0-9]*",
                                          "best*",        "last*",  "latest*", "final*", ".*",    NULL};
 
 /* It does not list the folder, which would make it a part of the checkpoint that an index must watch. */
@@ -43,7 +43,8 @@ static void add_model_folder(struct scan *scan, const char *folder, bool is_the_
 
 static void add_components(struct scan *scan)
 {
-    bool has_lone_optimizer = units_count_role(scan->found, PART_OPTIMIZER) && !units_count_role(scan->found, PART_MAIN);
+    bool has_lone_optimizer =
+        units_count_role(scan->found, PART_OPTIMIZER) && !units_count_role(scan->found, PART_MAIN);
     bool of_pipeline = is_pipeline(scan, has_lone_optimizer);
     if (!of_pipeline && !has_lone_optimizer)
         return;
@@ -57,7 +58,8 @@ static void add_components(struct scan *scan)
     }
 }
 
-/* Accelerate resumes from the shards, so they are the model that goes with the optimizer, and a merged file is a copy. */
+/* Accelerate resumes from the shards, so they are the model that goes with the optimizer, and a merged file is a copy.
+ */
 static void add_shards_beside_merged(struct scan *scan)
 {
     static const char shards[] = "pytorch_model_fsdp_0";
@@ -68,7 +70,8 @@ static void add_shards_beside_merged(struct scan *scan)
             add_model_folder(scan, *folder, text_is(*folder, shards));
 }
 
-/* verl's actor/ and critic/ are each a checkpoint. data.pt beside them is the state of the data loader, and not a third. */
+/* verl's actor/ and critic/ are each a checkpoint. data.pt beside them is the state of the data loader, and not a
+ * third. */
 static void mark_verl_data(struct scan *scan)
 {
     vec_each (unit, scan->found)

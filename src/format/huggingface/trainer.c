@@ -9,8 +9,8 @@ enum { LARGEST_SHOWN = 16 << 20 };
 
 static const char ARGUMENTS[] = "training_args.bin", STATE[] = "trainer_state.json";
 /* A loader fails on any of these that is not JSON. */
-static const char *const SETTINGS[] = {"config.json",      "generation_config.json", "adapter_config.json",
-                                       "model_index.json", STATE,                    NULL};
+static const char *const SETTINGS[] = {
+    "config.json", "generation_config.json", "adapter_config.json", "model_index.json", STATE, NULL};
 /* Many programs give this name to notes of their own, which need not be one JSON value. */
 static const char NOTES[] = "metadata.json";
 
@@ -19,7 +19,8 @@ static void find_settings(struct scan *scan)
     scan_each (name, scan) {
         bool is_json = text_matches_any(*name, SETTINGS) || strcasecmp(*name, NOTES) == 0;
         if (is_json || strcasecmp(*name, ARGUMENTS) == 0)
-            scan_add_file(scan, *name, arena_strndup(&scan->files->arena, *name, strcspn(*name, ".")))->role = PART_SIDE;
+            scan_add_file(scan, *name, arena_strndup(&scan->files->arena, *name, strcspn(*name, ".")))->role =
+                PART_SIDE;
     }
 }
 

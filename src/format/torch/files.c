@@ -123,7 +123,8 @@ static bool is_candidate(const char *name, struct candidate *candidate)
     return false;
 }
 
-/* Appends the file's top-level keys, with "?" for one that is not text, or for a file without keys. It appends none if the file is damaged. */
+/* Appends the file's top-level keys, with "?" for one that is not text, or for a file without keys. It appends none if
+ * the file is damaged. */
 static void read_keys(struct scan *scan, const char *name, strings *keys)
 {
     struct arena *arena = &scan->files->arena;
@@ -203,7 +204,8 @@ static void find_split(struct scan *scan)
             series->format = format_of_pair(scan, &series->first, &candidate);
     }
     scan_each (name, scan) {
-        const struct format *format = is_candidate(*name, &candidate) ? series_of(arena, &all, &candidate)->format : NULL;
+        const struct format *format =
+            is_candidate(*name, &candidate) ? series_of(arena, &all, &candidate)->format : NULL;
         if (!format || is_of_another_program(scan, *name))
             continue;
         struct name_number number = candidate.number;

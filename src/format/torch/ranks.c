@@ -44,7 +44,8 @@ static void find_rank_files(struct scan *scan)
     }
 }
 
-/* Whether the folder has only files that are each read by themselves, so that their names can be matched across ranks. */
+/* Whether the folder has only files that are each read by themselves, so that their names can be matched across ranks.
+ */
 static bool holds_single_files(struct fileset *files, const char *folder)
 {
     units found = {0};
@@ -79,10 +80,10 @@ static void add_rank_folders(struct scan *scan, const char *prefix)
                                    ? filename_stem_without(&files->arena, *name, mark, own.end)
                                    : arena_strndup(&files->arena, *name, filename_stem_length(*name));
             const char *after = arena_format(&files->arena, "/%s%s", stem, *name + filename_stem_length(*name));
-            scan_add_numbered(
-                scan,
-                (struct unit_file){.name = fileset_join(files, *folder, *name), .number = *rest ? position : rank.value},
-                stem, (struct numbering){.before = prefix, .after = after, .digits = rank.padding});
+            scan_add_numbered(scan,
+                              (struct unit_file){.name = fileset_join(files, *folder, *name),
+                                                 .number = *rest ? position : rank.value},
+                              stem, (struct numbering){.before = prefix, .after = after, .digits = rank.padding});
         }
         position++;
     }
