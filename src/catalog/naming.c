@@ -22,7 +22,7 @@ static void collect_weights(struct namer *namer, struct item *container)
         struct buffer name = {0};
         if (!container->parent && is_optimizer_key(item->name) && namer->optimizers.count)
             continue;
-        if (!direct)
+        if (!direct || item->in_parts)
             collect_weights(namer, item);
         namer->lost_model |= item->lost && !strstr(item->name, "_extra_state");
         item_dotted(item, namer->model, &name);

@@ -39,6 +39,8 @@ void pickle_free(struct pickle *pickle);
 struct value pickle_root(const struct pickle *pickle);
 /* The bytes that it took up. */
 uint64_t pickle_length(const struct pickle *pickle);
+/* Whether it names anything of NumPy's. */
+bool pickle_has_numpy(const struct pickle *pickle);
 /* Every persistent id in it, reachable or not. */
 size_t pickle_persistent_count(const struct pickle *pickle);
 struct value pickle_persistent_id(const struct pickle *pickle, size_t index);
@@ -61,6 +63,15 @@ bool value_whole_number(struct value value, int64_t *number);
 const char *value_string(struct value value);
 /* Of a STRING, BYTES or BIGINT. */
 const char *value_bytes(struct value value, size_t *length);
+/* Where the data of a NumPy array lies, counted from the start of its pickle. */
+struct text_span {
+    uint64_t offset, length;
+    uint64_t plain_length; /* It is less than `length` if each byte is spelt as a character of UTF-8. */
+};
+/* Takes the data of an array in a parsed pickle. Returns false if it is not there to be read in place, as in protocol
+ * 0. Data of more than LARGEST_KEPT_ARRAY bytes is opaque, and has only its span. */
+bool value_span(struct value data, struct text_span *span);
+enum { LARGEST_KEPT_ARRAY = 1 << 20 };
 /* "module.name". */
 const char *value_global(struct value value);
 /* The path that a reference stands for. */

@@ -93,7 +93,7 @@ struct value value_new_string(struct pickle *heap, const char *text)
     return value_new_bytes(heap, VALUE_STRING, text, strlen(text));
 }
 
-struct value heap_new_decimal(struct pickle *heap, const char *digits, size_t length)
+void decimal_to_bytes(struct buffer *out, const char *digits, size_t length)
 {
     bool negative = length && *digits == '-';
     size_t size = length / 2 + sizeof(int64_t);
@@ -108,9 +108,17 @@ struct value heap_new_decimal(struct pickle *heap, const char *digits, size_t le
     }
     while (size > 1 && bytes[size - 1] == (bytes[size - 2] & 0x80 ? 0xff : 0))
         size--;
-    struct value value = size > sizeof(int64_t) ? new_text(heap, VALUE_BIGINT, 1, bytes, size)
-                                                : value_new_int(heap, load_le_signed(bytes, size));
+    buffer_add(out, bytes, size);
     free(bytes);
+}
+
+struct value heap_new_decimal(struct pickle *heap, const char *digits, size_t length)
+{
+    struct buffer bytes = {0};
+    decimal_to_bytes(&bytes, digits, length);
+    struct value value = bytes.length > sizeof(int64_t) ? new_text(heap, VALUE_BIGINT, 1, bytes.data, bytes.length)
+                                                        : value_new_int(heap, load_le_signed(bytes.data, bytes.length));
+    buffer_free(&bytes);
     return value;
 }
 

@@ -2,6 +2,7 @@
  * the refs among them are then replaced one at a time. */
 #include "codec/pickle_copy.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "codec/pickle_build.h"
@@ -97,6 +98,39 @@ static struct value object_like(struct copier *copier, struct value like, struct
     return (struct value){copier->heap, (uint32_t)copy_words(copier, words, object_words(flags), SIZE_MAX) << 1};
 }
 
+static struct value new_call(struct copier *copier, uint32_t flags, struct value object, struct value arguments,
+                             struct value items)
+{
+    uint32_t words[OBJECT_WORDS] = {
+        flags << KIND_BITS | VALUE_OBJECT,
+        [OBJECT_CALLABLE] = copier_copy(copier, value_word(object, OBJECT_CALLABLE)).ref,
+        [OBJECT_ARGUMENTS] = arguments.ref,
+        [OBJECT_ITEMS] = items.ref,
+    };
+    return (struct value){copier->heap, (uint32_t)copy_words(copier, words, OBJECT_WORDS, SIZE_MAX) << 1};
+}
+
+struct value copier_attribute_holder(struct copier *copier, struct value object, struct value arguments)
+{
+    assert(arguments.pickle == copier->heap && value_is_dict(value_at(arguments, value_length(arguments) - 1)));
+    return new_call(copier, OBJECT_ATTRIBUTE_HOLDER, object, arguments, value_new_dict(copier->heap, NULL, 0));
+}
+
+static struct value with_attributes(struct copier *copier, struct value holder, const struct value *items, size_t count)
+{
+    struct pickle *heap = copier->heap;
+    struct value given = copier_copy(copier, value_arguments(holder)), attributes = value_new_dict(heap, items, count);
+    size_t last = value_length(given) - 1;
+    struct value kept = value_at(given, last), *arguments = xcalloc(last + 1, sizeof *arguments);
+    for (size_t i = 0; i < value_length(kept); i++)
+        value_append(heap, attributes, (struct value[]){value_key(kept, i), value_at(kept, i)}, 2);
+    for (size_t i = 0; i <= last; i++)
+        arguments[i] = i < last ? value_at(given, i) : attributes;
+    struct value made = new_call(copier, 0, holder, value_new_tuple(heap, arguments, last + 1), (struct value){0});
+    free(arguments);
+    return made;
+}
+
 struct value copier_like(struct copier *copier, struct value like, const struct value *items, size_t count)
 {
     struct pickle *heap = copier->heap;
@@ -113,6 +147,8 @@ struct value copier_like(struct copier *copier, struct value like, const struct 
         return (struct value){heap, (uint32_t)copy_words(copier, words, 2, SIZE_MAX) << 1};
     }
     default:
+        if (count && object_flags(like) & OBJECT_ATTRIBUTE_HOLDER)
+            return with_attributes(copier, like, items, count);
         if (!value_is_dict(like) && !value_is_sequence(like))
             return copier_copy(copier, like);
         return object_like(copier, like, copier_like(copier, value_word(like, OBJECT_ITEMS), items, count));

@@ -23,4 +23,7 @@ struct copier {
 struct value copier_copy(struct copier *copier, struct value value);
 /* As value_new_like. */
 struct value copier_like(struct copier *copier, struct value like, const struct value *items, size_t count);
+/* Makes an empty container that calls what `object` calls, with other arguments, of which the last is a dict of
+ * attributes. It counts as a dict, and value_new_like makes the object, with its items as further attributes. */
+struct value copier_attribute_holder(struct copier *copier, struct value object, struct value arguments);
 void copier_free(struct copier *copier);

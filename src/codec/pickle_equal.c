@@ -148,7 +148,8 @@ static bool objects_equal(struct comparer *comparer, struct value a, struct valu
         if (!is_items && !equal(comparer, value_word(a, word), value_word(b, word), depth))
             return false;
     }
-    if (stored_kind(items) == VALUE_BYTES || stored_kind(value_word(b, OBJECT_ITEMS)) == VALUE_BYTES)
+    if (flags & OBJECT_ITEMS_ARGUMENT &&
+        (!kind_has_parts(stored_kind(items)) || !kind_has_parts(stored_kind(value_word(b, OBJECT_ITEMS)))))
         return equal(comparer, items, value_word(b, OBJECT_ITEMS), depth);
     return items_equal(comparer, a, b, global_is(class, "builtins.set") || global_is(class, "builtins.frozenset"),
                        depth);

@@ -9,8 +9,8 @@
 #include "codec/pickle_heap.h"
 #include "codec/pickle_json.h"
 
-/* The safetensors library stops at this depth, and Python at this many digits. */
-enum { DEEPEST_JSON = 128, MOST_DIGITS = 4300 };
+/* The safetensors library stops at this depth. */
+enum { DEEPEST_JSON = 128 };
 
 struct value value_from_json(struct pickle *heap, const json_t *json, bool tuples)
 {
@@ -249,4 +249,14 @@ struct value value_parse_json(struct pickle *heap, const char *text, size_t leng
     }
     error_set_file(err, EINVAL, name, "not valid JSON at line %zu, column %zu: %s", line, column, scanner.fault);
     return (struct value){0};
+}
+
+struct pickle *pickle_from_json(const char *text, size_t length, const char *name, struct error *err)
+{
+    struct pickle *heap = pickle_new();
+    heap->root = value_parse_json(heap, text, length, name, err).ref;
+    if (heap->root)
+        return heap;
+    pickle_free(heap);
+    return NULL;
 }

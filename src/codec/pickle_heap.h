@@ -20,11 +20,18 @@
 #include "base/dtype.h"
 #include "codec/pickle.h"
 
+struct located_text {
+    uint32_t ref;
+    struct text_span span;
+};
+
 struct pickle {
     uint32_t *words;
     size_t used, capacity;
     VEC(uint32_t *) outgrown; /* Earlier arrays are kept while a heap is built, so that borrowed text stays valid. */
     VEC(uint32_t) persistent_ids;
+    VEC(struct located_text) spans; /* They are in the order of their refs. */
+    bool has_numpy;
     uint32_t root;
     uint64_t length;
 };
@@ -37,14 +44,17 @@ enum { GLOBAL_NOTE = 1, GLOBAL_TEXT, FOLD_BITS = 8 };
 
 /* Python's recursion limit is 1,000 frames, so it cannot have pickled a graph much deeper than this. */
 enum { DEEPEST_GRAPH = 1000 };
+/* Python refuses to read an integer of more decimal digits. */
+enum { MOST_DIGITS = 4300 };
 
 /* An object with none of the first three flags is made by calling its callable. */
 enum {
-    OBJECT_NEW = 1,            /* It is made by its class's __new__. */
-    OBJECT_KEYWORDS = 2,       /* Likewise, and OBJECT_MORE is a dict of keywords. */
-    OBJECT_RECONSTRUCTED = 4,  /* It is made by copyreg._reconstructor, whose arguments OBJECT_MORE holds. */
-    OBJECT_ITEMS_ARGUMENT = 8, /* Its items are the call's one argument, as for a set or a Counter. */
-    OBJECT_PLAIN = 16,         /* It has the kind of its items, and is shown as they are. */
+    OBJECT_NEW = 1,               /* It is made by its class's __new__. */
+    OBJECT_KEYWORDS = 2,          /* Likewise, and OBJECT_MORE is a dict of keywords. */
+    OBJECT_RECONSTRUCTED = 4,     /* It is made by copyreg._reconstructor, whose arguments OBJECT_MORE holds. */
+    OBJECT_ITEMS_ARGUMENT = 8,    /* Its items are the call's one argument, as for a set or a Counter. */
+    OBJECT_PLAIN = 16,            /* It has the kind of its items, and is shown as they are. */
+    OBJECT_ATTRIBUTE_HOLDER = 32, /* value_new_like adds items to the dict that is its last argument. */
 };
 
 enum stand_in {
@@ -117,6 +127,8 @@ static inline const char *stand_in_text(struct value stand_in)
 /* Appends zeroed words under a header to a heap from pickle_new. */
 uint32_t heap_allocate(struct pickle *heap, enum value_kind kind, size_t count, size_t words);
 struct value heap_new_stand_in(struct pickle *heap, enum stand_in kind, const char *text);
+/* Appends an integer's fewest bytes in two's complement, given its decimal digits, which may follow a minus sign. */
+void decimal_to_bytes(struct buffer *out, const char *digits, size_t length);
 /* Makes an integer of any size from decimal digits, which may follow a minus sign. */
 struct value heap_new_decimal(struct pickle *heap, const char *digits, size_t length);
 

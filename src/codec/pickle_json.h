@@ -22,6 +22,8 @@ struct value value_from_json(struct pickle *heap, const json_t *json, bool tuple
  * the error. */
 struct value value_parse_json(struct pickle *heap, const char *text, size_t length, const char *name,
                               struct error *err);
+/* The same into a new heap, whose root is the value. Returns NULL on failure. */
+struct pickle *pickle_from_json(const char *text, size_t length, const char *name, struct error *err);
 
 /* The rest lets a walk charge for a value what showing it would cost. */
 

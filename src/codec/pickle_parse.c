@@ -115,13 +115,15 @@ static void take_bytes(struct parser *p, void *out, size_t length)
     }
 }
 
-/* Appends to p->line. */
-static char *take_line(struct parser *p)
+/* Appends to p->line. Only text has long lines; for any other operand, one is a sign of damage. */
+static char *take_line(struct parser *p, bool is_text)
 {
     for (char byte = 0; take_bytes(p, &byte, 1), !p->failed && byte != '\n';) {
         buffer_char(&p->line, byte);
-        if (p->line.length > MiB)
-            refuse(p, "has a line that does not end");
+        if (p->line.length > MiB && (!is_text || byte == '\0'))
+            refuse_damage(p, "has a line that does not end");
+        if (p->line.length > MOST_COUNT)
+            pass_limit(p, "has a value past the limit of 256 Mi elements");
     }
     return buffer_text(&p->line);
 }
@@ -202,7 +204,7 @@ static uint32_t make_text(struct parser *p, enum value_kind kind, const char *te
 {
     if (!text && length > p->window.length - position(p))
         return refuse_damage(p, "is cut short");
-    size_t head = kind == VALUE_GLOBAL ? GLOBAL_TEXT : 1;
+    size_t head = kind == VALUE_GLOBAL || kind == VALUE_STAND_IN ? GLOBAL_TEXT : 1;
     uint32_t ref = allocate(p, kind, length, head + length / 4 + 1);
     if (!ref)
         return ref;
@@ -213,6 +215,68 @@ static uint32_t make_text(struct parser *p, enum value_kind kind, const char *te
     else
         take_bytes(p, bytes, length);
     return ref;
+}
+
+static enum fold fold_of(const struct parser *p, uint32_t callable)
+{
+    if (heap_kind(&p->heap, callable) != VALUE_GLOBAL)
+        return FOLD_NOT;
+    return heap_at(&p->heap, callable)[GLOBAL_NOTE] & ((1 << FOLD_BITS) - 1);
+}
+
+static struct value below_top(const struct parser *p, size_t count)
+{
+    return value_of(p, count < p->stack.count ? p->stack.at[p->stack.count - 1 - count] : REF_ABSENT);
+}
+
+/* Whether the stack shows that the data of a NumPy array comes next; ndarray.c has the forms. */
+static bool awaits_array_data(const struct parser *p, bool *is_encoded)
+{
+    if (global_is(below_top(p, 0), "numpy._core.numeric._frombuffer"))
+        return true;
+    *is_encoded = fold_of(p, below_top(p, 0).ref) == FOLD_BYTES;
+    struct value type = below_top(p, *is_encoded ? 2 : 1);
+    return stored_kind(below_top(p, *is_encoded ? 1 : 0)) == VALUE_BOOL && text_is(value_class(type), "numpy.dtype") &&
+           dtype_from_numpy(value_string(value_at(value_arguments(type), 0)));
+}
+
+/* Passes over bytes of the input. If they are UTF-8, this returns how many characters they are. */
+static uint64_t pass_over(struct parser *p, uint64_t length, bool is_encoded)
+{
+    uint64_t count = length;
+    while (!p->failed) {
+        size_t here = min_u64(length, (size_t)(p->end - p->at));
+        for (size_t i = 0; is_encoded && i < here; i++)
+            count -= p->at[i] >> 6 == 2;
+        p->at += here;
+        length -= here;
+        if (length == 0 || !is_encoded)
+            break;
+        refill(p);
+    }
+    p->fetched += length;
+    return count;
+}
+
+/* Takes counted text or bytes from the input. A large array's data is left there. */
+static uint32_t take_text(struct parser *p, enum value_kind kind, uint64_t length)
+{
+    static const char left_out[] = "the data of a large NumPy array";
+    if (!p->heap.has_numpy && length != 1) /* Python shares text of one character, which may thus become data later. */
+        return make_text(p, kind, NULL, length);
+    struct located_text text = {.span = {.offset = position(p), .length = length, .plain_length = length}};
+    bool is_encoded = false;
+    if (length > LARGEST_KEPT_ARRAY && length <= p->window.length - position(p) && awaits_array_data(p, &is_encoded)) {
+        text.span.plain_length = pass_over(p, length, is_encoded);
+        text.ref = make_text(p, VALUE_STAND_IN, left_out, strlen(left_out));
+        if (text.ref)
+            heap_at(&p->heap, text.ref)[GLOBAL_NOTE] = STAND_IN_OPAQUE;
+    } else {
+        text.ref = make_text(p, kind, NULL, length);
+    }
+    if (text.ref)
+        vec_push(&p->heap.spans, text);
+    return text.ref;
 }
 
 static uint32_t make_long(struct parser *p, uint64_t length)
@@ -233,6 +297,7 @@ static uint32_t make_global(struct parser *p, size_t module_length)
     if (!ref)
         return ref;
     const char *prefix, *rest = global_canonical(buffer_text(&p->line), &prefix);
+    p->heap.has_numpy |= text_after(buffer_text(&p->line), "numpy.") != NULL;
     enum fold fold = FOLD_NOT;
     for (size_t i = 0; i < COUNT_OF(FOLDS); i++)
         fold = text_is(text_after(FOLDS[i].name, prefix), rest) ? FOLDS[i].fold : fold;
@@ -253,10 +318,10 @@ static uint32_t make_dotted(struct parser *p, const char *outer, const char *inn
 static uint32_t take_global(struct parser *p)
 {
     p->line.length = 0;
-    take_line(p);
+    take_line(p, false);
     size_t module_length = p->line.length;
     buffer_char(&p->line, '.');
-    take_line(p);
+    take_line(p, false);
     return make_global(p, module_length);
 }
 
@@ -373,13 +438,17 @@ static uint32_t fold_bytes(struct parser *p, struct value text)
         buffer_char(&p->line, (char)(wide ? bytes[i] << 6 | (bytes[i + 1] & 0x3f) : bytes[i]));
         i += wide;
     }
-    return make_text(p, VALUE_BYTES, buffer_text(&p->line), p->line.length);
+    struct located_text located = {.ref = make_text(p, VALUE_BYTES, buffer_text(&p->line), p->line.length)};
+    if (located.ref && value_span(text, &located.span)) {
+        located.span.plain_length = p->line.length;
+        vec_push(&p->heap.spans, located);
+    }
+    return located.ref;
 }
 
 static uint32_t reduce(struct parser *p, uint32_t callable, uint32_t arguments)
 {
-    bool can_fold = heap_kind(&p->heap, callable) == VALUE_GLOBAL && heap_kind(&p->heap, arguments) == VALUE_TUPLE;
-    enum fold fold = can_fold ? heap_at(&p->heap, callable)[GLOBAL_NOTE] & ((1 << FOLD_BITS) - 1) : FOLD_NOT;
+    enum fold fold = heap_kind(&p->heap, arguments) == VALUE_TUPLE ? fold_of(p, callable) : FOLD_NOT;
     if (fold == FOLD_NOT)
         return make_object(p, 0, callable, arguments);
     uint32_t count = heap_count(&p->heap, arguments);
@@ -396,6 +465,8 @@ static uint32_t reduce(struct parser *p, uint32_t callable, uint32_t arguments)
         return make_filled(p, OBJECT_ITEMS_ARGUMENT, callable, arguments, first.ref, REF_ABSENT);
     if (fold == FOLD_BYTES && stored_kind(first) == VALUE_STRING && text_is(value_string(second), "latin1"))
         return fold_bytes(p, first);
+    if (fold == FOLD_BYTES && stored_kind(first) == VALUE_STAND_IN)
+        return first.ref;
     if (fold == FOLD_ATTRIBUTE && value_global(first) && value_string(second))
         return make_dotted(p, value_global(first), value_string(second), global_module_length(first));
     if (fold == FOLD_INSTANCE)
@@ -426,31 +497,96 @@ static inline uint32_t recall(struct parser *p, uint64_t slot)
                                                     : refuse_damage(p, "is damaged: a memo is missing");
 }
 
+static uint32_t make_persistent(struct parser *p, uint32_t id)
+{
+    vec_push(&p->heap.persistent_ids, id);
+    return make(p, VALUE_PERSISTENT, 0, &id, 1);
+}
+
+static uint32_t make_decimal(struct parser *p, const char *line)
+{
+    size_t sign = *line == '-', digits = strspn(line + sign, "0123456789");
+    if (digits == 0 || (line[sign + digits] && !text_is(line + sign + digits, "L")))
+        return refuse_damage(p, "is damaged: an integer is not a number");
+    if (digits > MOST_DIGITS)
+        return pass_limit(p, "has an integer past the limit of 4,300 digits");
+    struct buffer bytes = {0};
+    decimal_to_bytes(&bytes, line, sign + digits);
+    uint32_t ref = bytes.length > sizeof(int64_t) ? make_text(p, VALUE_BIGINT, bytes.data, bytes.length)
+                                                  : make_int(p, load_le_signed(bytes.data, bytes.length));
+    buffer_free(&bytes);
+    return ref;
+}
+
+/* Reads a backslash, the letter and that many hexadecimal digits, and moves `*at` past them. The text ends in a NUL. */
+static bool take_escape(const char **at, char letter, size_t digits, uint32_t *number)
+{
+    char copy[9] = "";
+    if ((*at)[0] != '\\' || (*at)[1] != letter ||
+        strspn(strncpy(copy, *at + 2, digits), "0123456789abcdefABCDEF") != digits)
+        return false;
+    *number = (uint32_t)strtoul(copy, NULL, 16);
+    *at += 2 + digits;
+    return true;
+}
+
+/* OP_UNICODE's line is Latin-1, with \u or \U for any other character. */
+static void unescape_unicode(struct buffer *out, const char *at, const char *end)
+{
+    while (at < end) {
+        uint32_t point;
+        if (!take_escape(&at, 'u', 4, &point) && !take_escape(&at, 'U', 8, &point))
+            point = (uint8_t)*at++;
+        append_code_point(out, point);
+    }
+}
+
+/* OP_STRING's line is what Python 2's repr() gives for bytes. */
+static void unescape_string(struct buffer *out, const char *at, const char *end)
+{
+    static const char letters[] = "\\'\"nrt", meanings[] = "\\'\"\n\r\t";
+    while (at < end) {
+        const char *letter = at[0] == '\\' && at[1] ? strchr(letters, at[1]) : NULL;
+        uint32_t byte = (uint8_t)(letter ? meanings[letter - letters] : *at);
+        if (!take_escape(&at, 'x', 2, &byte))
+            at += letter ? 2 : 1;
+        buffer_char(out, (char)byte);
+    }
+}
+
+static uint32_t make_unescaped(struct parser *p, enum opcode op, const char *line, size_t length)
+{
+    struct buffer text = {0};
+    if (op == OP_UNICODE)
+        unescape_unicode(&text, line, line + length);
+    else if (length >= 2)
+        unescape_string(&text, line + 1, line + length - 1);
+    uint32_t ref = make_text(p, VALUE_STRING, buffer_text(&text), text.length);
+    buffer_free(&text);
+    return ref;
+}
+
 /* Protocols 0 and 1 spell some operands as a line of text. */
 static void run_text_opcode(struct parser *p, enum opcode op)
 {
     p->line.length = 0;
-    const char *line = take_line(p);
-    size_t length = p->line.length;
-    double real = strtod(line, NULL);
-    errno = 0;
-    int64_t number = strtoll(line, NULL, 10);
-    if (op == OP_PUT)
-        remember(p, (uint64_t)number);
-    else if (op == OP_GET)
-        push(p, recall(p, (uint64_t)number));
-    else if (op == OP_INT && (text_is(line, "00") || text_is(line, "01")))
-        push(p, number ? REF_TRUE : REF_FALSE);
-    else if ((op == OP_INT || op == OP_LONG) && errno == 0)
-        push(p, make_int(p, number));
-    else if (op == OP_FLOAT)
+    const char *line = take_line(p, op == OP_STRING || op == OP_UNICODE);
+    if (op == OP_PUT) {
+        remember(p, strtoull(line, NULL, 10));
+    } else if (op == OP_GET) {
+        push(p, recall(p, strtoull(line, NULL, 10)));
+    } else if (op == OP_INT && (text_is(line, "00") || text_is(line, "01"))) {
+        push(p, line[1] == '1' ? REF_TRUE : REF_FALSE);
+    } else if (op == OP_INT || op == OP_LONG) {
+        push(p, make_decimal(p, line));
+    } else if (op == OP_FLOAT) {
+        double real = strtod(line, NULL);
         push(p, make_eight_bytes(p, VALUE_FLOAT, load_le(&real, sizeof real)));
-    else if (strchr(line, '\\') || op == OP_INT || op == OP_LONG || op == OP_PERSID)
-        refuse(p, "uses a part of protocol 0 that is not read; save it with protocol 2 or later");
-    else if (op == OP_STRING && length >= 2)
-        push(p, make_text(p, VALUE_STRING, line + 1, length - 2));
-    else
-        push(p, make_text(p, VALUE_STRING, line, length));
+    } else if (op == OP_PERSID) {
+        push(p, make_persistent(p, make_text(p, VALUE_STRING, line, p->line.length)));
+    } else {
+        push(p, make_unescaped(p, op, line, p->line.length));
+    }
 }
 
 static inline void run_opcode(struct parser *p, enum opcode op)
@@ -493,14 +629,14 @@ static inline void run_opcode(struct parser *p, enum opcode op)
     case OP_LONG4:            ref = make_long(p, take(p, 4)); break;
     case OP_BINFLOAT:         ref = make_eight_bytes(p, VALUE_FLOAT, __builtin_bswap64(take(p, 8))); break;
     case OP_SHORT_BINSTRING:
-    case OP_SHORT_BINUNICODE: ref = make_text(p, VALUE_STRING, NULL, take(p, 1)); break;
+    case OP_SHORT_BINUNICODE: ref = take_text(p, VALUE_STRING, take(p, 1)); break;
     case OP_BINSTRING:
-    case OP_BINUNICODE:       ref = make_text(p, VALUE_STRING, NULL, take(p, 4)); break;
-    case OP_BINUNICODE8:      ref = make_text(p, VALUE_STRING, NULL, take(p, 8)); break;
-    case OP_SHORT_BINBYTES:   ref = make_text(p, VALUE_BYTES, NULL, take(p, 1)); break;
-    case OP_BINBYTES:         ref = make_text(p, VALUE_BYTES, NULL, take(p, 4)); break;
-    case OP_BINBYTES8:        ref = make_text(p, VALUE_BYTES, NULL, take(p, 8)); break;
-    case OP_BYTEARRAY8:       ref = make_builtin(p, BUILTIN_BYTEARRAY, make_text(p, VALUE_BYTES, NULL, take(p, 8))); break;
+    case OP_BINUNICODE:       ref = take_text(p, VALUE_STRING, take(p, 4)); break;
+    case OP_BINUNICODE8:      ref = take_text(p, VALUE_STRING, take(p, 8)); break;
+    case OP_SHORT_BINBYTES:   ref = take_text(p, VALUE_BYTES, take(p, 1)); break;
+    case OP_BINBYTES:         ref = take_text(p, VALUE_BYTES, take(p, 4)); break;
+    case OP_BINBYTES8:        ref = take_text(p, VALUE_BYTES, take(p, 8)); break;
+    case OP_BYTEARRAY8:       ref = make_builtin(p, BUILTIN_BYTEARRAY, take_text(p, VALUE_BYTES, take(p, 8))); break;
     case OP_EMPTY_TUPLE:      ref = REF_EMPTY_TUPLE; break;
     case OP_TUPLE1: case OP_TUPLE2:
     case OP_TUPLE3:           ref = pop_tuple(p, op - OP_TUPLE1 + 1); break;
@@ -522,8 +658,7 @@ static inline void run_opcode(struct parser *p, enum opcode op)
     case OP_INST:             ref = take_global(p); ref = instantiate(p, ref, pop_tuple(p, pop_mark(p))); break;
     case OP_OBJ:              ref = pop_tuple(p, (size_t)max_i64((int64_t)pop_mark(p) - 1, 0));
                               ref = instantiate(p, *pop_many(p, 1), ref); break;
-    case OP_BINPERSID:        popped = pop_many(p, 1); vec_push(&p->heap.persistent_ids, *popped);
-                              ref = make(p, VALUE_PERSISTENT, 0, popped, 1); break;
+    case OP_BINPERSID:        ref = make_persistent(p, *pop_many(p, 1)); break;
     default:                  ref = refuse_damage(p, "is damaged, or is no pickle: unknown opcode");
     }
     // clang-format on

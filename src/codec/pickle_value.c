@@ -12,6 +12,7 @@ void pickle_free(struct pickle *pickle)
     vec_each (words, &pickle->outgrown)
         free(*words);
     vec_free(&pickle->outgrown);
+    vec_free(&pickle->spans);
     vec_free(&pickle->persistent_ids);
     free(pickle);
 }
@@ -24,6 +25,11 @@ struct value pickle_root(const struct pickle *pickle)
 uint64_t pickle_length(const struct pickle *pickle)
 {
     return pickle->length;
+}
+
+bool pickle_has_numpy(const struct pickle *pickle)
+{
+    return pickle->has_numpy;
 }
 
 size_t pickle_persistent_count(const struct pickle *pickle)
@@ -90,7 +96,10 @@ bool value_int(struct value value, int64_t *number)
 int64_t value_int_or(struct value value, int64_t otherwise)
 {
     int64_t number;
-    return value_int(value, &number) || value_int(value_at(value_arguments(value), 0), &number) ? number : otherwise;
+    return value_int(value, &number) || value_whole_number(value, &number) ||
+                   value_int(value_at(value_arguments(value), 0), &number)
+               ? number
+               : otherwise;
 }
 
 bool value_float(struct value value, double *number)
@@ -117,6 +126,23 @@ const char *value_string(struct value value)
     size_t length;
     const char *text = stored_kind(value) == VALUE_STRING ? value_bytes(value, &length) : NULL;
     return text && !memchr(text, 0, length) ? text : NULL;
+}
+
+static int compare_refs(const void *wanted, const void *text)
+{
+    return compare_i64(*(const uint32_t *)wanted, ((const struct located_text *)text)->ref);
+}
+
+bool value_span(struct value data, struct text_span *span)
+{
+    data = plain(data);
+    if (!data.ref || !data.pickle->spans.count)
+        return false;
+    const struct located_text *text =
+        bsearch(&data.ref, data.pickle->spans.at, data.pickle->spans.count, sizeof *text, compare_refs);
+    if (text)
+        *span = text->span;
+    return text;
 }
 
 const char *value_global(struct value value)
@@ -243,7 +269,8 @@ int value_ints(struct value value, int64_t *numbers, int most)
     if (!words || kind == VALUE_DICT || count > (size_t)most)
         return -1;
     for (size_t i = 0; i < count; i++)
-        if (!value_whole_number(sibling(value, words[i]), &numbers[i]))
+        if (!value_int(sibling(value, words[i]), &numbers[i]) &&
+            !value_whole_number(sibling(value, words[i]), &numbers[i]))
             return -1;
     return (int)count;
 }

@@ -2,11 +2,18 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/map.h"
+#include "base/text.h"
 #include "codec/array.h"
+#include "codec/pickle.h"
 
 struct safetensors {
-    json_t *header;     /* tensors by name */
-    json_t *metadata;   /* strings by name, or NULL */
+    struct pickle *heap; /* It holds the header's values. */
+    strings names;       /* of the tensors, in the header's order */
+    struct map entries;  /* from a name to its entry's struct value */
+    struct arena arena;
+    struct value header; /* It is absent unless the header could be read. */
+    struct value metadata;
     struct window data; /* as long as the header says, which may be past the end of the file */
     bool complete;      /* the file holds all of that */
 };
@@ -15,6 +22,10 @@ struct safetensors {
 int safetensors_open(struct safetensors *image, struct window window, struct error *err);
 void safetensors_close(struct safetensors *image);
 int safetensors_array(const struct safetensors *image, const char *name, struct array *array, struct error *err);
+bool safetensors_has(const struct safetensors *image, const char *name);
+/* Some dtypes have elements of less than a byte, in shapes that torch cannot hold. For a sound tensor of that kind,
+ * this returns the name of its dtype, and makes `array` its bytes. For any other it returns NULL. */
+const char *safetensors_packed(const struct safetensors *image, const char *name, struct array *array);
 
 /* All zeros is an empty header. Tensors' bytes must follow in the order that they were added. */
 struct safetensors_writer {

@@ -3,7 +3,7 @@
 
 #include "store/window.h"
 
-enum content { CONTENT_OTHER, CONTENT_ZIP, CONTENT_LEGACY_TORCH, CONTENT_PICKLE, CONTENT_SAFETENSORS };
+enum content { CONTENT_OTHER, CONTENT_ZIP, CONTENT_LEGACY_TORCH, CONTENT_PICKLE, CONTENT_SAFETENSORS, CONTENT_TAR };
 
 /* CONTENT_OTHER also if it cannot be read. */
 enum content sniff_content(struct window window);

@@ -2,23 +2,38 @@
  *   legacy:  five pickles (magic, version, system, the object, the storage keys), then for each key a count and bytes
  *
  * In both, a tensor is a call of _rebuild_tensor_v2(storage, offset, size, stride, ...), and a storage is the
- * persistent id ('storage', class, key, device, count). */
+ * persistent id ('storage', class, key, device, count). Before release 0.4, a tensor was an object with those
+ * arguments as its state, and a storage's id could end in (key, offset, count) to make it a view of that storage. */
 #include "codec/torchsave.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "codec/ndarray.h"
 #include "codec/pickle_write.h"
 #include "codec/sniff.h"
+#include "codec/torch_tar.h"
 
 enum { ID_CLASS = 1, ID_KEY, ID_DEVICE, ID_COUNT, ID_VIEW };
 enum { ARG_STORAGE, ARG_OFFSET, ARG_SIZE, ARG_STRIDE, ARG_AFTER_HOOKS = 6 };
 enum { MOST_WRAPPERS = 8 };
 
-/* Calls whose first argument is the tensor itself. */
-static const char *const WRAPPERS[] = {"_rebuild_parameter", "_rebuild_parameter_with_state"};
+/* These calls take the tensor itself as their first argument. */
+static const char *const PARAMETER_CALLS[] = {"torch._utils._rebuild_parameter",
+                                              "torch._utils._rebuild_parameter_with_state",
+                                              "torch.nn.parameter.Parameter", "torch.autograd.variable.Variable"};
+
+/* These subclasses only change how a tensor computes or travels: one attribute holds its exact values. */
+static const struct {
+    const char *pattern, *attribute;
+} TRANSPARENT[] = {
+    {"*.WeightWith*Float8CastTensor", "_tensor"},      {"torchao.*.*TrainingWeightWrapper*Tensor", "_data"},
+    {"torchao.*.ScaledGroupedMMTensor", "_data"},      {"torchao.*.Int8MixedPrecisionTrainingLinearWeight", "_data"},
+    {"torchao.*.BitNetTrainingLinearWeight", "_data"}, {"torch.distributed.*.AsyncCollectiveTensor", "elem"},
+};
 
 struct legacy_storage {
     size_t element_size;
@@ -66,7 +81,10 @@ static int open_entry(struct torchsave *save, struct zip_entry *entry, struct wi
     struct packed packed;
     if (zip_locate(&save->zip, entry, &packed, err) < 0)
         return -1;
-    packed.most = min_u64(packed.most, MAX_UNPACKED_OTHER);
+    if (packed.packing && entry->size > MAX_UNPACKED_OTHER)
+        return fail_file(err, PAST_LIMIT, name_of(save), "its pickle unpacks past the limit of %" PRIu64 " MiB",
+                         MAX_UNPACKED_OTHER / MiB);
+    save->packed_pickle = packed;
     return unpack_acquire(&packed, plain, err);
 }
 
@@ -98,6 +116,7 @@ static int open_zip(struct torchsave *save, bool salvage, struct error *err)
     if (open_entry(save, pickled, &plain, err) < 0)
         return -1;
     save->pickle = pickle_parse(plain, err);
+    save->plain_pickle = plain;
     unpack_release(plain);
     return save->pickle ? 0 : -1;
 }
@@ -148,6 +167,8 @@ static int open_legacy(struct torchsave *save, bool salvage, struct error *err)
         struct pickle *pickle = pickle_parse(rest, err);
         if (!pickle)
             return -1;
+        if (number == OBJECT)
+            save->plain_pickle = rest;
         window_part(rest, pickle_length(pickle), rest.length - pickle_length(pickle), &rest);
         if (number == KEYS)
             rc = place_legacy_storages(save, pickle_root(pickle), rest, err);
@@ -163,6 +184,39 @@ static int open_legacy(struct torchsave *save, bool salvage, struct error *err)
     return 0;
 }
 
+static int open_content(struct torchsave *save, enum content content, bool salvage, struct error *err)
+{
+    if (content == CONTENT_ZIP)
+        return open_zip(save, salvage, err);
+    if (content == CONTENT_LEGACY_TORCH)
+        return open_legacy(save, salvage, err);
+    if (content != CONTENT_PICKLE)
+        return fail_file(err, EINVAL, name_of(save), "what lies at byte %" PRIu64 " was not written by torch.save",
+                         save->window.offset);
+    save->plain_pickle = save->window;
+    save->pickle = pickle_parse(save->window, err);
+    return save->pickle ? 0 : -1;
+}
+
+static int open_members(struct torchsave *save, const struct tar *tar, bool salvage, struct error *err)
+{
+    if (torch_tar_is_oldest(tar)) {
+        save->plain_pickle = tar_find(tar, "pickle")->window;
+        return torch_tar_read_oldest(save, tar, err);
+    }
+    if (torch_tar_find_checkpoint(tar, name_of(save), &save->window, err) < 0)
+        return -1;
+    return open_content(save, sniff_content(save->window), salvage, err);
+}
+
+static int open_tar(struct torchsave *save, bool salvage, struct error *err)
+{
+    struct tar tar;
+    int rc = tar_open(&tar, save->window, err) < 0 ? -1 : open_members(save, &tar, salvage, err);
+    tar_close(&tar);
+    return rc;
+}
+
 int torchsave_open(struct torchsave *save, struct packed bytes, bool salvage, struct error *err)
 {
     *save = (struct torchsave){.packed = bytes};
@@ -170,16 +224,8 @@ int torchsave_open(struct torchsave *save, struct packed bytes, bool salvage, st
         return -1;
     struct window window = save->window;
     enum content content = sniff_content(window);
-    int rc;
-    if (content == CONTENT_ZIP)
-        rc = open_zip(save, salvage, err);
-    else if (content == CONTENT_LEGACY_TORCH)
-        rc = open_legacy(save, salvage, err);
-    else if (content == CONTENT_PICKLE)
-        rc = (save->pickle = pickle_parse(window, err)) ? 0 : -1;
-    else
-        rc = fail_file(err, EINVAL, name_of(save), "what lies at byte %" PRIu64 " was not written by torch.save",
-                       window.offset);
+    int rc = content == CONTENT_TAR && !bytes.packing ? open_tar(save, salvage, err)
+                                                      : open_content(save, content, salvage, err);
     save->root = pickle_root(save->pickle);
     return rc < 0 ? sniff_explain(window, err) : 0;
 }
@@ -191,6 +237,8 @@ void torchsave_close(struct torchsave *save)
     free(save->damage);
     zip_close(&save->zip);
     map_free(&save->legacy_storages);
+    map_free(&save->tar_tensors);
+    map_free(&save->scripted);
     arena_free(&save->arena);
     *save = (struct torchsave){0};
 }
@@ -200,12 +248,29 @@ static bool is_subclass(struct value value)
     return value_is_a(value, "_rebuild_from_type_v2") || value_is_a(value, "_rebuild_from_type");
 }
 
+/* Returns an absent value if this one wraps nothing. */
+static struct value wrapped_by(struct value value)
+{
+    struct value arguments = value_arguments(value), state = value_state(value);
+    const char *class = value_class(value);
+    if (!text_after(class, "torch."))
+        return (struct value){0};
+    /* Before release 0.4, the tensor was the first of five items of a parameter's state. */
+    for (size_t i = 0; i < COUNT_OF(PARAMETER_CALLS); i++)
+        if (text_is(class, PARAMETER_CALLS[i]))
+            return value_at(value_is_sequence(state) && value_length(state) == 5 ? state : arguments, 0);
+    class = is_subclass(value) ? value_global(value_at(arguments, 1)) : NULL;
+    for (size_t i = 0; class && i < COUNT_OF(TRANSPARENT); i++)
+        if (fnmatch(TRANSPARENT[i].pattern, class, 0) == 0)
+            return state_field(value_at(arguments, 3), TRANSPARENT[i].attribute);
+    return (struct value){0};
+}
+
 struct value torchsave_unwrap(struct value value, struct value *subclass)
 {
-    for (int depth = 0; depth < MOST_WRAPPERS; depth++)
-        for (size_t i = 0; i < COUNT_OF(WRAPPERS); i++)
-            if (value_is_a(value, WRAPPERS[i]))
-                value = value_at(value_arguments(value), 0);
+    struct value inner;
+    for (int depth = 0; depth < MOST_WRAPPERS && value_is_set(inner = wrapped_by(value)); depth++)
+        value = inner;
     if (subclass)
         *subclass = is_subclass(value) ? value_at(value_arguments(value), 3) : (struct value){0};
     return value;
@@ -225,6 +290,11 @@ static bool find_call(struct value value, struct tensor_call *call)
     const char *function = is_subclass(value) ? value_global(value_at(arguments, 0)) : value_class(value);
     const char *version = text_after(function, "torch._utils._rebuild_tensor");
     call->arguments = is_subclass(value) ? value_at(arguments, 2) : arguments;
+    if (!version && text_after(function, "torch.") && text_has_suffix(function, "Tensor") &&
+        value_length(arguments) == 0) {
+        version = "";
+        call->arguments = value_state(value);
+    }
     call->id = value_arguments(value_at(call->arguments, ARG_STORAGE));
     bool names_dtype = text_is(version, "_v3");
     call->dtype = names_dtype ? torchsave_dtype(value_at(call->arguments, ARG_AFTER_HOOKS)) : storage_dtype(call->id);
@@ -233,10 +303,57 @@ static bool find_call(struct value value, struct tensor_call *call)
            value_kind(value_at(call->arguments, ARG_STORAGE)) == VALUE_PERSISTENT;
 }
 
+/* In the oldest format, a tensor is a persistent id that is a number. Returns NULL for any other value. */
+static const char *tar_key(struct value value)
+{
+    int64_t number;
+    const char *key = value_kind(value) == VALUE_PERSISTENT ? value_string(value_arguments(value)) : NULL;
+    return key && text_to_count(key, &number) ? key : NULL;
+}
+
+/* Until release 2.4, a tensor on an XLA device was saved as a NumPy array and a dtype. */
+static bool is_from_numpy(struct value value)
+{
+    return value_is_a(value, "_rebuild_device_tensor_from_numpy") && ndarray_is(value_at(value_arguments(value), 0));
+}
+
 bool torchsave_is_array(struct value value)
 {
     struct tensor_call call;
-    return find_call(value, &call);
+    value = torchsave_unwrap(value, NULL);
+    return find_call(value, &call) || tar_key(value) || is_from_numpy(value);
+}
+
+bool torchsave_ndarray(const struct torchsave *save, struct value value, struct array *array)
+{
+    if (!save->packed.packing)
+        return ndarray_locate(value, save->packed_pickle, save->plain_pickle, array);
+    if (save->packed_pickle.packing || !ndarray_locate(value, save->packed, save->window, array))
+        return false;
+    array->skip += save->plain_pickle.offset - save->window.offset;
+    return true;
+}
+
+/* NumPy has no bfloat16, so those values were widened to float32, and each is the upper half of one. */
+static bool convert_from_numpy(struct array *array, enum dtype dtype)
+{
+    if (dtype == DT_BFLOAT16 && array->dtype == DT_FLOAT32 && !array->fixes) {
+        array->dtype = dtype;
+        array->skip += shape_count(&array->shape) ? dtype_size(dtype) : 0;
+        for (int axis = 0; axis < array->shape.ndim; axis++)
+            array->strides[axis] *= 2;
+    }
+    return array->dtype == dtype;
+}
+
+/* Narrows a legacy storage to the view that an id ends in, if it has one. */
+static bool take_view(const struct legacy_storage *storage, struct value view, struct window *window)
+{
+    uint64_t start, length;
+    *window = storage->window;
+    return !value_is_set(view) || (checked_mul(value_int_or(value_at(view, 1), -1), storage->element_size, &start) &&
+                                   checked_mul(value_int_or(value_at(view, 2), -1), storage->element_size, &length) &&
+                                   window_part(storage->window, start, length, window));
 }
 
 static int find_storage(struct torchsave *save, struct value id, struct array *array, struct error *err)
@@ -248,8 +365,9 @@ static int find_storage(struct torchsave *save, struct value id, struct array *a
         array->crc = entry->crc;
         return zip_locate(&save->zip, entry, &array->storage, err);
     }
-    if (legacy && legacy->present && !value_is_set(value_at(id, ID_VIEW))) {
-        array->storage = (struct packed){legacy->window, PACKING_NONE, legacy->window.length};
+    struct window window;
+    if (legacy && legacy->present && take_view(legacy, value_at(id, ID_VIEW), &window)) {
+        array->storage = (struct packed){.window = window, .most = window.length};
         return 0;
     }
     array->lost = true;
@@ -257,7 +375,12 @@ static int find_storage(struct torchsave *save, struct value id, struct array *a
     return save->damage ? 0 : fail_file(err, EIO, name_of(save), "a tensor's storage is not in the file");
 }
 
-int torchsave_array(struct torchsave *save, struct value value, struct array *array, struct error *err)
+static int refuse_geometry(const struct torchsave *save, struct error *err)
+{
+    return fail_file(err, EINVAL, name_of(save), "a tensor has an impossible shape, stride or offset");
+}
+
+static int read_call(struct torchsave *save, struct value value, struct array *array, struct error *err)
 {
     struct tensor_call call;
     if (!find_call(value, &call))
@@ -269,15 +392,33 @@ int torchsave_array(struct torchsave *save, struct value value, struct array *ar
     if (value_length(value_at(call.arguments, ARG_SIZE)) > MAX_AXES)
         return fail_file(err, PAST_LIMIT, name_of(save), "a tensor is past the limit of %d axes", MAX_AXES);
     int64_t offset;
-    uint64_t span;
     array->shape.ndim = value_ints(value_at(call.arguments, ARG_SIZE), array->shape.dim, MAX_AXES);
     if (!shape_is_sane(&array->shape) ||
         value_ints(value_at(call.arguments, ARG_STRIDE), array->strides, MAX_AXES) != array->shape.ndim ||
         !value_int(value_at(call.arguments, ARG_OFFSET), &offset) ||
-        !checked_mul(offset, dtype_size(call.dtype), &array->skip) || !array_span(array, &span))
-        return fail_file(err, EINVAL, name_of(save), "a tensor has an impossible shape, stride or offset");
-    if (find_storage(save, call.id, array, err) < 0)
+        !checked_mul(offset, dtype_size(call.dtype), &array->skip))
+        return refuse_geometry(save, err);
+    return find_storage(save, call.id, array, err);
+}
+
+int torchsave_array(struct torchsave *save, struct value value, struct array *array, struct error *err)
+{
+    value = torchsave_unwrap(value, NULL);
+    if (is_from_numpy(value) || ndarray_is(value)) {
+        struct value arguments = value_arguments(value);
+        bool is_read = is_from_numpy(value) ? torchsave_ndarray(save, value_at(arguments, 0), array) &&
+                                                  convert_from_numpy(array, torchsave_dtype(value_at(arguments, 1)))
+                                            : torchsave_ndarray(save, value, array);
+        return is_read ? 0 : fail_file(err, EINVAL, name_of(save), "holds a NumPy array in a form that is not read");
+    }
+    const struct array *listed = tar_key(value) ? map_get(&save->tar_tensors, tar_key(value)) : NULL;
+    if (listed)
+        *array = *listed;
+    else if (read_call(save, value, array, err) < 0)
         return -1;
+    uint64_t span;
+    if (!shape_is_sane(&array->shape) || !array_span(array, &span))
+        return refuse_geometry(save, err);
     if (span == 0)
         array->skip = 0;
     if (!range_fits(array->skip, span, min_u64(array->storage.most, MAX_TENSOR_BYTES)))

@@ -62,13 +62,13 @@ static int read_safetensors(struct window window, struct array *array, struct er
 {
     struct safetensors image;
     int rc = safetensors_open(&image, window, err);
-    if (rc == 0 && json_object_size(image.header) != 1)
-        rc = fail(err, EINVAL, "%s: holds %zu tensors, not one", window.file->name, json_object_size(image.header));
+    if (rc == 0 && image.names.count != 1)
+        rc = fail(err, EINVAL, "%s: holds %zu tensors, not one", window.file->name, image.names.count);
     if (rc == 0 && image.data.offset + image.data.length != window.length)
         rc = fail(err, EINVAL, "%s: has %" PRIu64 " bytes, but its header promises %" PRIu64, window.file->name,
                   window.length, image.data.offset + image.data.length);
     if (rc == 0)
-        rc = safetensors_array(&image, json_object_iter_key(json_object_iter(image.header)), array, err);
+        rc = safetensors_array(&image, image.names.at[0], array, err);
     safetensors_close(&image);
     return rc;
 }

@@ -6,8 +6,8 @@
 
 enum { MOST_DIGITS = 6 };
 
-static const char *const SUFFIXES[] = {".pth.tar", ".safetensors", ".pt",  ".pth", ".ckpt",
-                                       ".chkpt",   ".th",          ".bin", ".tar", ".pkl"};
+static const char *const SUFFIXES[] = {".pth.tar", ".safetensors", ".pt",  ".pth", ".ckpt", ".chkpt",
+                                       ".th",      ".bin",         ".tar", ".pkl", ".nemo"};
 static const char *const SIDE_NAMES[] = {
     "*rng_state*",        "rng*",     "random_states*", "*scheduler*",  "training_args*",
     "extra_state*",       "*scaler*", "sampler*",       "*dataloader*", "dl_state*",

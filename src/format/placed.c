@@ -30,7 +30,7 @@ static struct value sharded_tensor_state(struct value value, struct value subcla
 
 bool placed_is_tensor(struct value value)
 {
-    if (value_kind(value) != VALUE_OBJECT)
+    if (value_kind(value) != VALUE_OBJECT && value_kind(value) != VALUE_PERSISTENT)
         return false;
     struct value state;
     value = torchsave_unwrap(value, &state);
@@ -138,6 +138,21 @@ static bool place_by_format(struct saved *saved, struct value state, const struc
     return false;
 }
 
+struct value placed_dtensor_local(struct value value)
+{
+    struct value state;
+    torchsave_unwrap(value, &state);
+    return value_is_set(state_field(state, "_spec")) ? state_field(state, "_local_tensor") : (struct value){0};
+}
+
+bool placed_dtensor_box(struct torchsave *save, struct value value, struct shape *whole, struct box *box)
+{
+    struct value state;
+    value = torchsave_unwrap(value, &state);
+    return read_shape(value_at(value_at(value_arguments(value), 2), 2), whole) &&
+           place_dtensor(save, state_field(state, "_spec"), whole, box);
+}
+
 static void claim_shard(struct saved *saved, struct item *item, int rank, struct array *array,
                         const struct shape *whole, const struct box *box)
 {
@@ -186,8 +201,7 @@ int placed_claim(struct saved *saved, struct item *item, int rank, struct torchs
     if (torchsave_array(save, is_dtensor(state) ? state_field(state, "_local_tensor") : value, &array, err) < 0)
         return -1;
     if (is_dtensor(state)) {
-        bool placed = read_shape(value_at(value_at(value_arguments(value), 2), 2), &whole) &&
-                      place_dtensor(save, state_field(state, "_spec"), &whole, &box);
+        bool placed = placed_dtensor_box(save, value, &whole, &box);
         claim_shard(saved, item, rank, &array, &whole, placed ? &box : NULL);
     } else if (value_is_set(state) && place_by_format(saved, state, &array.shape, &whole, &box)) {
         claim_shard(saved, item, rank, &array, &whole, box.ndim >= 0 ? &box : NULL);

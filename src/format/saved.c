@@ -42,6 +42,7 @@ struct part *saved_add_part(struct saved *saved, const char *label, enum part_ro
     struct part *part = arena_new(&saved->arena, struct part);
     *part = (struct part){.role = role, .root = new_item(saved, NULL, label)};
     part->label = part->root->name;
+    part->root->is_side_root = role == PART_SIDE;
     vec_push(&saved->parts, part);
     return part;
 }
@@ -94,6 +95,17 @@ struct tensor *saved_tensor_of(struct saved *saved, const struct array *array, i
     struct box box = box_whole(&array->shape);
     tensor_add_piece(tensor, &saved->arena, &box, source_of_array(array, &saved->arena), rank);
     return tensor;
+}
+
+void saved_note_not_dense(struct saved *saved, struct item *item, const char *kind)
+{
+    struct buffer key = {0};
+    item_dotted(item, NULL, &key);
+    item->not_dense = arena_strdup(&saved->arena, kind);
+    problems_add(saved->problems, PROBLEM_NOTE,
+                 "%s: is not a dense tensor of a known dtype (%s), so what was saved of it is under extra/",
+                 buffer_text(&key), kind);
+    buffer_free(&key);
 }
 
 void saved_note_loss(struct saved *saved, const struct error *err)

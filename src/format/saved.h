@@ -18,8 +18,14 @@ struct item {
     /* For an item with children, an empty container of its class and attributes, for value_new_like. Absent means a
      * plain dict. It is opaque for an object that cannot be built again. */
     struct value container;
-    bool sharded; /* Rank files recorded how it is cut. */
-    bool lost;    /* Its name is known, and nothing else. */
+    /* For what was saved as a tensor and cannot be shown as a dense one, its class or kind; otherwise NULL. */
+    const char *not_dense;
+    /* It is a tensor subclass, and its children are the tensors that hold its values. value_new_like makes the subclass
+     * from `container` and the children's names and values. */
+    bool in_parts;
+    bool is_side_root; /* It is the root of a part whose file name says that it is neither model nor optimizer. */
+    bool sharded;      /* Rank files recorded how it is cut. */
+    bool lost;         /* Its name is known, and nothing else. */
 
     struct claims *claims; /* what files have said of it, until that is settled */
     const char *path;      /* where the catalog has put it */
@@ -109,6 +115,8 @@ struct item *saved_child(struct saved *saved, struct item *parent, const char *n
 struct item *saved_new_child(struct saved *saved, struct item *parent, const char *name);
 struct tensor *saved_new_tensor(struct saved *saved, enum dtype dtype, const struct shape *shape);
 struct tensor *saved_tensor_of(struct saved *saved, const struct array *array, int rank);
+/* Sets the item's `not_dense`, and notes that what was saved of it is under extra/. */
+void saved_note_not_dense(struct saved *saved, struct item *item, const char *kind);
 /* Records that a file, or some of it, could not be read. */
 void saved_note_loss(struct saved *saved, const struct error *err);
 /* Fails if one table alone has more keys than a checkpoint may, which spares making them first. */

@@ -3,10 +3,17 @@
 #include "base/checked.h"
 #include "base/threads.h"
 #include "base/unicode.h"
+#include "codec/ndarray.h"
 #include "format/claims.h"
+#include "format/module.h"
 #include "format/placed.h"
+#include "format/subclass.h"
 
-enum { MARK_SEARCHED = MARK_FIRST_FREE, MARK_OPENS = 2 * MARK_FIRST_FREE };
+/* A search that takes all NumPy arrays for tensors keeps its answers in the next two bits. */
+enum { MARK_SEARCHED = MARK_FIRST_FREE, MARK_OPENS = 2 * MARK_FIRST_FREE, ALL_ARRAYS_SHIFT = 2 };
+
+static const char *const MODEL_KEYS[] = {"model",   "*state_dict", "model_state", "model_weights", "module", "net",
+                                         "network", "weights",     "params",      "blobs",         NULL};
 
 void unfolder_begin(struct unfolder *unfolder, struct saved *saved, struct torchsave *save, int rank)
 {
@@ -19,27 +26,63 @@ void unfolder_end(struct unfolder *unfolder)
     pickle_walk_end(&unfolder->walk);
 }
 
+/* A NumPy array may be a weight, or a setting such as a generator's state, which is better kept as a value. It is a
+ * tensor if it is large, if its key is dotted, or if it is a member of a dict that `all_arrays` says is a state dict.
+ */
+static bool is_array_tensor(struct unfolder *unfolder, struct value value, const char *key, bool all_arrays)
+{
+    struct array array;
+    if (!ndarray_is(value) || !torchsave_ndarray(unfolder->save, value, &array))
+        return false;
+    bool is_weight = key && (all_arrays || strchr(key, '.')) && !text_has_suffix(key, "_extra_state");
+    return is_weight || ndarray_is_large(value);
+}
+
 /* Whether the value holds a tensor or an optimizer's groups. The answer is kept, so that sharing costs nothing. */
-static bool opens(struct unfolder *unfolder, struct value value, int depth)
+static bool opens(struct unfolder *unfolder, struct value value, bool all_arrays, int depth)
 {
     enum value_kind kind = value_kind(value);
     if (kind < VALUE_TUPLE || kind == VALUE_GLOBAL || depth > MAX_NESTING)
         return false;
     uint8_t *mark = &unfolder->walk.marks[value_slot(value)];
-    if (*mark & MARK_SEARCHED)
-        return *mark & MARK_OPENS;
-    *mark |= MARK_SEARCHED;
+    int shift = all_arrays ? ALL_ARRAYS_SHIFT : 0;
+    if (*mark & MARK_SEARCHED << shift)
+        return *mark & MARK_OPENS << shift;
+    *mark |= (uint8_t)(MARK_SEARCHED << shift);
     bool found = placed_is_tensor(value) || value_is_a(value, "_rebuild_meta_tensor_no_storage") ||
-                 value_is_sequence(value_get(value, "param_groups"));
+                 value_is_sequence(value_get(value, "param_groups")) || is_array_tensor(unfolder, value, NULL, false);
     if (kind == VALUE_OBJECT && !found)
-        found = opens(unfolder, value_state(value), depth + 1) || opens(unfolder, value_arguments(value), depth + 1);
-    for (size_t i = 0; !found && i < value_length(value); i++)
-        found = opens(unfolder, value_at(value, i), depth + 1);
-    *mark |= found ? MARK_OPENS : 0;
+        found = opens(unfolder, value_state(value), false, depth + 1) ||
+                opens(unfolder, value_arguments(value), false, depth + 1);
+    for (size_t i = 0; !found && i < value_length(value); i++) {
+        struct value member = value_at(value, i);
+        found =
+            opens(unfolder, member, all_arrays, depth + 1) ||
+            (ndarray_is(member) && is_array_tensor(unfolder, member, value_string(value_key(value, i)), all_arrays));
+    }
+    *mark |= (uint8_t)(found ? MARK_OPENS << shift : 0);
     return found;
 }
 
-static int unfold_at(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err);
+bool unfolder_holds_tensor(struct unfolder *unfolder, struct value value, int depth)
+{
+    return opens(unfolder, value, false, depth);
+}
+
+/* Whether every NumPy array in a dict at this item is a tensor. It is so in a model, in a parameter's states, and in a
+ * model's or optimizer's file that has no other tensors. DCP's bytes items have keys, and stay values. */
+static bool takes_all_arrays(const struct unfolder *unfolder, const struct item *item)
+{
+    if (!pickle_has_numpy(unfolder->save->pickle))
+        return false;
+    bool is_model = item->parent && text_is(item->parent->name, "state");
+    for (; item->parent; item = item->parent) {
+        if (item->key || text_has_suffix(item->name, "_extra_state"))
+            return false;
+        is_model |= text_matches_any(item->name, MODEL_KEYS);
+    }
+    return is_model || (!item->is_side_root && pickle_persistent_count(unfolder->save->pickle) == 0);
+}
 
 static bool text_is_utf8(const char *text)
 {
@@ -56,8 +99,8 @@ static int check_name(const struct unfolder *unfolder, const char *name, struct 
     return 0;
 }
 
-static int unfold_child(struct unfolder *unfolder, struct value value, struct item *parent, const char *name, int depth,
-                        struct error *err)
+int unfold_child(struct unfolder *unfolder, struct value value, struct item *parent, const char *name, int depth,
+                 struct error *err)
 {
     if (check_name(unfolder, name, err) < 0)
         return -1;
@@ -129,6 +172,23 @@ static bool has_only_text_keys(struct value value)
     return true;
 }
 
+static bool has_tensor_member(struct value value)
+{
+    for (size_t i = 0; i < value_length(value); i++)
+        if (placed_is_tensor(value_at(value, i)))
+            return true;
+    return false;
+}
+
+static int unfold_tensor(struct unfolder *unfolder, struct value value, struct item *item, struct error *err)
+{
+    if (saved_check_size(unfolder->saved, 1, unfolder->walk.name, err) < 0)
+        return -1;
+    if (placed_claim(unfolder->saved, item, unfolder->rank, unfolder->save, value, err) < 0)
+        return unfolder_note_loss(unfolder, item, err);
+    return 0;
+}
+
 static int unfold_members(struct unfolder *unfolder, struct value value, const char *const *skipped, struct item *item,
                           int depth, struct error *err)
 {
@@ -139,6 +199,8 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
     struct buffer name = {0};
     struct map taken = {0};
     bool may_clash = !has_only_text_keys(value);
+    bool may_have_arrays = value_is_dict(value) && pickle_has_numpy(unfolder->save->pickle);
+    bool all_arrays = may_have_arrays && (takes_all_arrays(unfolder, item) || has_tensor_member(value));
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < value_length(value); i++) {
         struct value key = {0};
@@ -150,7 +212,9 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
             struct item *child = member_item(unfolder, item, i, &name, key, &taken);
             if (may_clash)
                 map_put(&taken, child->name, child);
-            rc = unfold_at(unfolder, value_at(value, i), child, depth + 1, err);
+            rc = may_have_arrays && is_array_tensor(unfolder, value_at(value, i), child->name, all_arrays)
+                     ? unfold_tensor(unfolder, value_at(value, i), child, err)
+                     : unfold_at(unfolder, value_at(value, i), child, depth + 1, err);
         }
     }
     map_free(&taken);
@@ -158,42 +222,12 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
     return rc;
 }
 
-static bool is_module(struct value value)
-{
-    return value_is_dict(value_field(value, "_modules")) && value_is_dict(value_field(value, "_parameters"));
-}
-
-/* A pickled nn.Module unfolds into the keys of its state_dict(). */
-static int unfold_module(struct unfolder *unfolder, struct value module, const char *prefix, struct item *item,
-                         int depth, struct error *err)
-{
-    static const char *const tables[] = {"_parameters", "_buffers", "_modules"};
-    for (size_t t = 0; t < COUNT_OF(tables); t++) {
-        struct value table = value_field(module, tables[t]);
-        for (size_t i = 0; i < value_length(table); i++) {
-            const char *key = value_string(value_key(table, i));
-            struct value member = value_at(table, i);
-            if (pickle_walk_step(&unfolder->walk, 1 + (strlen(prefix) + (key ? strlen(key) : 0)) / 16, depth, err) < 0)
-                return -1;
-            if (!key || !value_is_set(member))
-                continue;
-            char *name = xformat("%s%s%s", prefix, key, is_module(member) ? "." : "");
-            int rc = is_module(member) ? unfold_module(unfolder, member, name, item, depth + 1, err)
-                                       : unfold_child(unfolder, member, item, name, depth, err);
-            free(name);
-            if (rc < 0)
-                return -1;
-        }
-    }
-    return 0;
-}
-
 static int unfold_object(struct unfolder *unfolder, struct value object, struct item *item, int depth,
                          struct error *err)
 {
     struct value arguments = value_arguments(object), state = value_state(object);
-    if (is_module(object))
-        return unfold_module(unfolder, object, "", item, depth, err);
+    if (module_is(unfolder, object))
+        return module_unfold(unfolder, object, item, depth, err);
     if (value_length(object) && !value_is_a(object, "Counter") && !value_is_a(object, "frozenset"))
         return unfold_members(unfolder, object, NULL, item, depth, err);
     struct saved *saved = unfolder->saved;
@@ -210,20 +244,16 @@ static int unfold_object(struct unfolder *unfolder, struct value object, struct 
     return value_is_set(state) ? unfold_child(unfolder, state, item, "$state", depth, err) : 0;
 }
 
-/* One that does not fit its storage costs only itself. */
-static int unfold_tensor(struct unfolder *unfolder, struct value value, struct item *item, struct error *err)
+int unfolder_note_loss(struct unfolder *unfolder, struct item *item, struct error *err)
 {
-    struct saved *saved = unfolder->saved;
-    if (placed_claim(saved, item, unfolder->rank, unfolder->save, value, err) < 0) {
-        if (err->code == PAST_LIMIT)
-            return -1;
-        struct buffer key = {0};
-        item_dotted(item, NULL, &key);
-        error_append(err, " (the key is '%s')", buffer_text(&key));
-        saved_note_loss(saved, err);
-        item->lost = true;
-        buffer_free(&key);
-    }
+    if (err->code == PAST_LIMIT)
+        return -1;
+    struct buffer key = {0};
+    item_dotted(item, NULL, &key);
+    error_append(err, " (the key is '%s')", buffer_text(&key));
+    saved_note_loss(unfolder->saved, err);
+    item->lost = true;
+    buffer_free(&key);
     return 0;
 }
 
@@ -232,24 +262,25 @@ static bool is_quantized(struct value value)
     return value_is_a(torchsave_unwrap(value, NULL), "_rebuild_qtensor") && placed_is_tensor(value);
 }
 
-/* Sparse, quantized, on the meta device, of a dtype that is not known, or of a subclass that keeps its data its own
- * way. */
-static bool is_unusual_tensor(struct value value)
+/* Its integers alone would pass for its values, so they get a name of their own. */
+static int unfold_quantized(struct unfolder *unfolder, struct value value, struct item *item, int depth,
+                            struct error *err)
 {
-    const char *class = value_class(value);
-    return (text_after(class, "torch._utils._rebuild") || text_after(class, "torch._tensor._rebuild")) &&
-           (is_quantized(value) || !placed_is_tensor(value));
+    if (!item->container.ref)
+        item->container = value_new_opaque(unfolder->saved->values, "a quantized tensor");
+    if (unfold_tensor(unfolder, value, saved_child(unfolder->saved, item, "int_repr"), err) < 0)
+        return -1;
+    return unfold_child(unfolder, value_at(value_arguments(torchsave_unwrap(value, NULL)), 4), item, "quantizer", depth,
+                        err);
 }
 
-static void note_unusual_tensor(struct unfolder *unfolder, struct value value, const struct item *item)
+/* Returns the function that would make a tensor which is sparse, quantized, on the meta device, of a dtype that is not
+ * known, or of a subclass with a state of its own design. Returns NULL for any other value. */
+static const char *unusual_tensor(struct value value)
 {
-    struct buffer key = {0};
-    item_dotted(item, NULL, &key);
-    problems_add(
-        unfolder->saved->problems, PROBLEM_NOTE,
-        "%s: is not a dense tensor of a known dtype (%s), so what was saved of it is under extra/", buffer_text(&key),
-        text_last(value_class(torchsave_unwrap(value, NULL)) ? value_class(torchsave_unwrap(value, NULL)) : "", '.'));
-    buffer_free(&key);
+    const char *class = value_class(torchsave_unwrap(value, NULL));
+    bool is_tensor = text_after(class, "torch._utils._rebuild") || text_after(class, "torch._tensor._rebuild");
+    return is_tensor && (is_quantized(value) || !placed_is_tensor(value)) ? text_last(class, '.') : NULL;
 }
 
 /* An optimizer's table of states opens even without a tensor, since its entries may be plain numbers. */
@@ -259,28 +290,26 @@ static bool is_state_table(const struct item *item, struct value value)
     return value_is_dict(value) && value_length(value) && (text_is(item->name, "state") || below_state);
 }
 
-static int unfold_at(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err)
+int unfold_at(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err)
 {
     struct saved *saved = unfolder->saved;
     if (pickle_walk_step(&unfolder->walk, 4, depth, err) < 0 ||
         saved_check_size(saved, 1, unfolder->walk.name, err) < 0)
         return -1;
-    if (is_unusual_tensor(value))
-        note_unusual_tensor(unfolder, value, item);
-    if (is_quantized(value) && !item->container.ref)
-        item->container = value_new_opaque(saved->values, "a quantized tensor");
-    if (is_quantized(value)) /* its integers alone would pass for its values */
-        return unfold_tensor(unfolder, value, saved_child(saved, item, "int_repr"), err) < 0
-                   ? -1
-                   : unfold_child(unfolder, value_at(value_arguments(torchsave_unwrap(value, NULL)), 4), item,
-                                  "quantizer", depth, err);
-    if (placed_is_tensor(value))
+    if (subclass_is_in_parts(value))
+        return subclass_unfold(unfolder, value, NULL, item, depth, err);
+    if (unusual_tensor(value))
+        saved_note_not_dense(saved, item, unusual_tensor(value));
+    if (is_quantized(value))
+        return unfold_quantized(unfolder, value, item, depth, err);
+    bool all_arrays = takes_all_arrays(unfolder, item);
+    if (placed_is_tensor(value) || is_array_tensor(unfolder, value, item->parent ? NULL : item->name, all_arrays))
         return unfold_tensor(unfolder, value, item, err);
     uint8_t *mark = &unfolder->walk.marks[value_slot(value)];
     bool is_object = value_kind(value) == VALUE_OBJECT;
-    bool again =
-        *mark & MARK_ON_PATH || (is_object && *mark & MARK_OPENED && !value_length(value) && !is_module(value));
-    if (again || !(opens(unfolder, value, depth) || is_state_table(item, value)))
+    bool again = *mark & MARK_ON_PATH ||
+                 (is_object && *mark & MARK_OPENED && !value_length(value) && !module_is(unfolder, value));
+    if (again || !(opens(unfolder, value, all_arrays, depth) || is_state_table(item, value)))
         return claim_copy(unfolder, value, item, depth, err);
     *mark |= MARK_ON_PATH | (is_object ? MARK_OPENED : 0);
     int rc = is_object ? unfold_object(unfolder, value, item, depth, err)

@@ -21,6 +21,14 @@ int unfold(struct unfolder *unfolder, struct value value, struct item *item, str
 int unfold_except(struct unfolder *unfolder, struct value dict, const char *const *skipped, struct item *item,
                   struct error *err);
 
+/* The next four are for the files that unfold one kind of object. `depth` counts the containers around the value. */
+int unfold_at(struct unfolder *unfolder, struct value value, struct item *item, int depth, struct error *err);
+int unfold_child(struct unfolder *unfolder, struct value value, struct item *parent, const char *name, int depth,
+                 struct error *err);
+bool unfolder_holds_tensor(struct unfolder *unfolder, struct value value, int depth);
+/* Records an error about one tensor as the loss of its item alone. Fails only if the error is past a limit. */
+int unfolder_note_loss(struct unfolder *unfolder, struct item *item, struct error *err);
+
 /* Is given each file in turn; a failure counts as the loss of that file. */
 typedef int torch_file_user(void *context, size_t index, struct unfolder *unfolder, struct error *err);
 

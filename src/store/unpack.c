@@ -43,11 +43,37 @@ static struct {
 struct decoder {
     z_stream deflate;
     ZSTD_DStream *zstd;
+    uint64_t latin1_left; /* The input that PACKING_LATIN1 has still to decode. */
+    uint8_t latin1_lead;  /* The first byte of a character whose second has not come yet. */
+    bool is_latin1;
 };
+
+static int decode_latin1(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuffer *out)
+{
+    const uint8_t *from = in->src;
+    uint8_t *to = out->dst, lead = decoder->latin1_lead;
+    size_t count = 0;
+    for (size_t i = in->pos, end = in->size; i < end; i++) {
+        uint8_t byte = from[i];
+        bool leads = byte >> 1 == 0xc2 >> 1;
+        if (lead ? byte >> 6 != 2 : byte >= 0x80 && !leads)
+            return -1;
+        to[count] = lead ? (uint8_t)(lead << 6 | (byte & 0x3f)) : byte;
+        count += !leads;
+        lead = leads ? byte : 0;
+    }
+    decoder->latin1_left -= in->size - in->pos;
+    decoder->latin1_lead = lead;
+    in->pos = in->size;
+    out->pos = count;
+    return decoder->latin1_left == 0 && !lead;
+}
 
 /* 1 at the end of the stream, 0 if there is more, negative for damage. */
 static int decode(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuffer *out)
 {
+    if (decoder->is_latin1)
+        return decode_latin1(decoder, in, out);
     if (decoder->zstd) {
         size_t hint = ZSTD_decompressStream(decoder->zstd, out, in);
         if (ZSTD_getErrorCode(hint) == ZSTD_error_memory_allocation)
@@ -139,7 +165,7 @@ static struct unpacked *append(const struct packed *packed, const char key[96], 
 {
     if (spill.fd < 0 && open_spill(err) < 0)
         return NULL;
-    struct decoder decoder = {0};
+    struct decoder decoder = {.is_latin1 = packed->packing == PACKING_LATIN1, .latin1_left = packed->window.length};
     if (packed->packing == PACKING_ZSTD ? !(decoder.zstd = ZSTD_createDStream())
                                         : inflateInit2(&decoder.deflate, -MAX_WBITS) != Z_OK)
         out_of_memory();

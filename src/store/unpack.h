@@ -4,7 +4,8 @@
 
 #include "store/window.h"
 
-enum packing { PACKING_NONE, PACKING_DEFLATE, PACKING_ZSTD };
+/* PACKING_LATIN1 is how older pickle protocols hold bytes: each is a character of UTF-8. */
+enum packing { PACKING_NONE, PACKING_DEFLATE, PACKING_ZSTD, PACKING_LATIN1 };
 
 /* Bytes as they lie in a file, and the most that they may unpack to. */
 struct packed {

@@ -1,7 +1,7 @@
 # With libFuzzer each target is a fuzzer. Without it, each replays the inputs in finds/ that once broke it.
 fuzzing = ' '.join(get_option('c_args')).contains('fuzzer-no-link')
 
-foreach name : ['pickle', 'zip', 'npy', 'safetensors', 'spec', 'checkpoint']
+foreach name : ['pickle', 'unfold', 'zip', 'tar', 'json', 'npy', 'safetensors', 'spec', 'checkpoint']
   program = executable('fuzz-' + name, name + '.c', 'input.c', fuzzing ? [] : 'replay.c',
     dependencies: core,
     link_args: fuzzing ? ['-fsanitize=fuzzer'] : [],

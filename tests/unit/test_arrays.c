@@ -146,9 +146,9 @@ static void safetensors_come_back(void)
         struct safetensors image;
         struct array array;
         CHECK_OK(safetensors_open(&image, window_whole(file), &last_error));
-        CHECK(image.complete && json_object_size(image.header) == count);
-        CHECK_TEXT(json_get_text(image.metadata, "format"), "pt");
-        CHECK_TEXT(json_get_text(image.metadata, "note"), number % 2 ? "kept" : NULL);
+        CHECK(image.complete && image.names.count == count);
+        CHECK_TEXT(value_string(value_get(image.metadata, "format")), "pt");
+        CHECK_TEXT(value_string(value_get(image.metadata, "note")), number % 2 ? "kept" : NULL);
         for (size_t i = 0; i < count; i++) {
             CHECK_OK(safetensors_array(&image, names[i], &array, &last_error));
             check_array(&array, &samples[i]);

@@ -122,11 +122,11 @@ static int read_groups(struct loader *loader, const char *name, struct error *er
 
 static int read_indexed(struct saved *saved, const struct unit *unit, struct error *err)
 {
-    json_t *index = weight_map_open(saved, unit);
+    struct pickle *index = weight_map_open(saved, unit);
     if (!index)
         return 0;
     struct loader loader = loader_begin(saved, unit);
-    const char *groups = json_get_text(json_object_get(index, "metadata"), "param_groups");
+    const char *groups = value_string(value_get(value_get(pickle_root(index), "metadata"), "param_groups"));
     if (groups) {
         saved->writer = COLOSSALAI;
         loader.part->role = PART_OPTIMIZER;
@@ -136,7 +136,7 @@ static int read_indexed(struct saved *saved, const struct unit *unit, struct err
     if (rc == 0 && groups)
         rc = read_groups(&loader, groups, err);
     loader_settle(&loader, 1);
-    json_decref(index);
+    pickle_free(index);
     return rc;
 }
 

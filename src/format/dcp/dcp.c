@@ -16,6 +16,7 @@
 #include "codec/safetensors.h"
 #include "codec/sniff.h"
 #include "format/claims.h"
+#include "format/dcp/subclasses.h"
 #include "format/unfold.h"
 
 struct data_file {
@@ -219,10 +220,10 @@ static void place_in_image(struct dcp *dcp, struct data_file *data, const struct
             saved_note_loss(dcp->saved, &err);
         }
         data->image_tried = true;
-        data->end = data->image.header ? data->image.data.offset + data->image.data.length : data->end;
+        data->end = data->image.header.ref ? data->image.data.offset + data->image.data.length : data->end;
     }
     piece->source.kind = SOURCE_LOST;
-    if (data->image.header && safetensors_array(&data->image, record_of(dcp, key)->key, &array, &err) == 0 &&
+    if (data->image.header.ref && safetensors_array(&data->image, record_of(dcp, key)->key, &array, &err) == 0 &&
         array.dtype == key->tensor->dtype && shape_equal(&array.shape, &wanted))
         piece->source = source_of_array(&array, &dcp->saved->arena);
 }
@@ -441,10 +442,11 @@ int dcp_read(struct saved *saved, const struct unit *unit, struct error *err)
     struct dcp dcp = {.saved = saved, .unit = unit, .part = saved_add_part(saved, unit->label, unit->role)};
     dcp.part->ordered = true;
     saved->format = "dcp";
+    size_t first_key = saved->dcp_keys.count;
     int rc = read_all_metadata(&dcp, fileset_list(saved->files, unit->folder), err);
     if (rc == 0) {
         check_lengths(&dcp);
-        rc = read_bytes_items(&dcp, err);
+        rc = read_bytes_items(&dcp, err) < 0 ? -1 : dcp_open_subclasses(saved, first_key, err);
         claims_settle(saved, dcp.part, 1);
         if (rc == 0 && dcp.is_rank_local)
             rc = dcp_keep_rank_values(&dcp, err);

@@ -1,5 +1,6 @@
 #include "format/huggingface/index.h"
 
+#include "codec/pickle_json.h"
 #include "codec/sniff.h"
 #include "format/claims.h"
 #include "format/table.h"
@@ -17,52 +18,56 @@ void weight_map_add(struct scan *scan, const char *name)
         unit->is_index = true;
 }
 
-static json_t *parse_file(struct file *file, struct error *err)
+static struct pickle *parse_file(struct file *file, struct error *err)
 {
     struct buffer text = {0};
-    json_t *value = window_read_text(window_whole(file), &text, err) < 0
+    struct pickle *value = window_read_text(window_whole(file), &text, err) < 0
                         ? NULL
-                        : json_parse(buffer_text(&text), text.length, file->name, err);
+                        : pickle_from_json(buffer_text(&text), text.length, file->name, err);
     buffer_free(&text);
     if (!value && err->code != EFBIG)
         sniff_explain(window_whole(file), err);
     return value;
 }
 
-static bool is_weight_map(json_t *weight_map)
+static struct value weight_map_of(const struct pickle *index)
 {
-    const char *key;
-    const json_t *name;
-    json_object_foreach (weight_map, key, name)
-        if (!json_is_string(name) || strlen(key) > MAX_KEY_BYTES)
-            return false;
-    return json_is_object(weight_map);
+    return value_get(pickle_root(index), "weight_map");
 }
 
-json_t *weight_map_open(struct saved *saved, const struct unit *unit)
+static bool is_weight_map(struct value weight_map)
+{
+    for (size_t i = 0; i < value_length(weight_map); i++) {
+        const char *key = value_string(value_key(weight_map, i));
+        if (!key || strlen(key) > MAX_KEY_BYTES || !value_string(value_at(weight_map, i)))
+            return false;
+    }
+    return value_is_dict(weight_map);
+}
+
+struct pickle *weight_map_open(struct saved *saved, const struct unit *unit)
 {
     struct error err;
     struct file *file = fileset_add(saved->files, unit->folder, unit->files.at[0].name);
-    json_t *index = parse_file(file, &err);
-    if (is_weight_map(json_object_get(index, "weight_map")))
+    struct pickle *index = parse_file(file, &err);
+    if (is_weight_map(weight_map_of(index)))
         return index;
     if (index)
         error_set_file(&err, EINVAL, file->name, "has no weight_map from keys to file names");
     saved_note_loss(saved, &err);
-    json_decref(index);
+    pickle_free(index);
     return NULL;
 }
 
-static void add_named_files(struct loader *loader, json_t *weight_map)
+static void add_named_files(struct loader *loader, struct value weight_map)
 {
     strings names = {0};
     struct map seen = {0};
-    const char *key;
-    const json_t *name;
-    json_object_foreach (weight_map, key, name) {
-        if (!map_get(&seen, json_string_value(name)))
-            vec_push(&names, json_string_value(name));
-        map_put(&seen, json_string_value(name), name);
+    for (size_t i = 0; i < value_length(weight_map); i++) {
+        const char *name = value_string(value_at(weight_map, i));
+        if (!map_get(&seen, name))
+            vec_push(&names, name);
+        map_put(&seen, name, name);
     }
     strings_sort(&names);
     vec_each (file, &names)
@@ -71,17 +76,16 @@ static void add_named_files(struct loader *loader, json_t *weight_map)
     map_free(&seen);
 }
 
-int weight_map_read(struct loader *loader, json_t *index, struct error *err)
+int weight_map_read(struct loader *loader, const struct pickle *index, struct error *err)
 {
     struct saved *saved = loader->saved;
-    json_t *weight_map = json_object_get(index, "weight_map");
+    struct value weight_map = weight_map_of(index);
     add_named_files(loader, weight_map);
     if (loader_read(loader, err) < 0)
         return -1;
-    const char *key;
-    const json_t *name;
-    json_object_foreach (weight_map, key, name) {
-        struct file *file = fileset_add(saved->files, loader->unit->folder, json_string_value(name));
+    for (size_t i = 0; i < value_length(weight_map); i++) {
+        const char *key = value_string(value_key(weight_map, i)), *name = value_string(value_at(weight_map, i));
+        struct file *file = fileset_add(saved->files, loader->unit->folder, name);
         struct item *item = saved_find(saved, loader->target, key);
         if (!item) {
             saved_child(saved, loader->target, key)->lost = true;
@@ -111,13 +115,13 @@ static int find_named_index(struct scan *scan, const char *name, struct error *e
 
 static int read_index(struct saved *saved, const struct unit *unit, struct error *err)
 {
-    json_t *index = weight_map_open(saved, unit);
+    struct pickle *index = weight_map_open(saved, unit);
     if (!index)
         return 0;
     struct loader loader = loader_begin(saved, unit);
     int rc = weight_map_read(&loader, index, err);
     loader_settle(&loader, 1);
-    json_decref(index);
+    pickle_free(index);
     return rc;
 }
 

@@ -8,11 +8,11 @@
 #include "base/checked.h"
 #include "codec/safetensors.h"
 #include "codec/sniff.h"
-#include "codec/torchsave.h"
+#include "codec/torch_tar.h"
 #include "format/table.h"
 
 /* Other programs use these suffixes too. */
-static const char *const DOUBTFUL[] = {"*.bin", "*.tar", "*.th", "*.ckpt", NULL};
+static const char *const DOUBTFUL[] = {"*.bin", "*.tar", "*.th", "*.ckpt", "*.nemo", NULL};
 
 /* The words that come before the number of a split file. torchtune's is followed by the epoch. */
 static const char *const SPLIT_WORDS[] = {"part",   "part_",  "part-",  "part.",    "shard",
@@ -49,8 +49,12 @@ static bool is_of_another_program(struct scan *scan, const char *name)
         return false;
     struct file *file = scan_open(scan, name);
     struct error accident = {0};
-    bool unknown = sniff_content(window_whole(file)) == CONTENT_OTHER;
-    if (unknown && (text_has_suffix(name, ".ckpt") || text_has_suffix(name, ".pth.tar")))
+    enum content content = sniff_content(window_whole(file));
+    bool is_torch_name = text_has_suffix(name, ".ckpt") || text_has_suffix(name, ".pth.tar");
+    bool unknown = content == CONTENT_OTHER;
+    if (content == CONTENT_TAR && !is_torch_name) /* Any other tar may be data, or a copy of the folder. */
+        unknown = !text_has_suffix(name, ".nemo") || torch_tar_needs_unpacking(window_whole(file));
+    if (unknown && is_torch_name)
         sniff_explain(window_whole(file), &accident);
     file_free(file);
     return unknown && !accident.code;
@@ -77,7 +81,7 @@ const struct format single_file_format = {
     .find = find_single,
     .is_complete = unit_is_whole,
     .read = files_read,
-    .looked_for = "files ending in .safetensors, .pt, .pth, .ckpt or .bin",
+    .looked_for = "files ending in .safetensors, .pt, .pth, .ckpt, .nemo or .bin",
     .find_named = find_named_single,
 };
 
@@ -133,8 +137,8 @@ static void read_keys(struct scan *scan, const char *name, strings *keys)
     if (sniff_content(window_whole(file)) == CONTENT_SAFETENSORS) {
         struct safetensors image;
         if (safetensors_open(&image, window_whole(file), &ignored) == 0)
-            for (void *at = json_object_iter(image.header); at; at = json_object_iter_next(image.header, at))
-                vec_push(keys, arena_strdup(arena, json_object_iter_key(at)));
+            vec_each (key, &image.names)
+                vec_push(keys, arena_strdup(arena, *key));
         safetensors_close(&image);
     } else {
         struct torchsave save;

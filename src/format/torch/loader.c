@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "codec/safetensors.h"
 #include "codec/sniff.h"
+#include "codec/tar.h"
 #include "format/claims.h"
 #include "format/safetensors_file.h"
 #include "format/unfold.h"
@@ -141,6 +142,8 @@ bool file_is_whole(struct file *file)
     struct safetensors image;
     struct error ignored;
     enum content content = sniff_content(window);
+    if (content == CONTENT_TAR)
+        return tar_is_complete(window);
     if (content != CONTENT_SAFETENSORS)
         return content == CONTENT_ZIP ? zip_is_complete(window) : content != CONTENT_OTHER;
     bool whole = safetensors_open(&image, window, &ignored) == 0 && image.complete;
