@@ -97,6 +97,24 @@ void cast(void *out, enum dtype to, const void *in, enum dtype from, size_t coun
     }
 }
 
+void cast_to_floats(float *out, const void *in, enum dtype from, size_t count)
+{
+    size_t size = dtype_size(from);
+    if (dtype_is_float(from)) {
+        cast(out, DT_FLOAT32, in, from, count);
+    } else if (from == DT_INT8) {
+        for (size_t i = 0; i < count; i++)
+            out[i] = ((const int8_t *)in)[i];
+    } else {
+        for (size_t i = 0; i < count; i++) {
+            const char *element = (const char *)in + i * size;
+            out[i] = DTYPES[from].class == CLASS_SIGNED ? (float)load_le_signed(element, size)
+                     : from == DT_BOOL                  ? (float)(*element != 0)
+                                                        : (float)load_le(element, size);
+        }
+    }
+}
+
 void cast_to_doubles(double *out, const void *in, enum dtype from, size_t count)
 {
     enum dtype_class class = DTYPES[from].class;

@@ -1,153 +1,272 @@
 #include "tensor/gather.h"
 
-#include <inttypes.h>
-
 #include "base/checked.h"
 #include "base/threads.h"
-#include "codec/torchsave.h"
 #include "tensor/cast.h"
+#include "tensor/derivation.h"
 #include "tensor/layout.h"
+#include "tensor/scale.h"
 #include "tensor/transfer.h"
 
-struct gather {
-    struct tensor *tensor;
-    const struct box *box;
-    int64_t strides[MAX_AXES];
-    char *out;
+enum {
+    BLOCK_BYTES = 256 << 10, /* A block that is cast or scaled stays in the second-level cache. */
+    MOST_DEFERRED = 256,
 };
 
-struct located {
-    struct source source;
-    int64_t strides[];
-};
+static int gather(struct tensor *tensor, const struct selection *selection, char *out, struct error *err);
 
-static struct packed packed_of(const struct source *source)
+/* Describes the move of a selection to its array. The strides of the source are left at 0, as a constant has them. */
+static char *start_transfer(struct transfer *transfer, enum dtype dtype, const struct selection *selection, char *out)
 {
-    return (struct packed){source->window, source->packing, source->most};
+    int64_t size = (int64_t)dtype_size(dtype);
+    transfer->dtype = dtype;
+    transfer->ndim = selection->ndim;
+    for (int axis = 0; axis < selection->ndim; axis++)
+        transfer->axes[axis] =
+            (struct transfer_axis){.size = selection->axes[axis].size, .to = selection->axes[axis].stride * size};
+    return out + selection->offset * size;
 }
 
-static int read_item_header(const struct tensor *tensor, const struct piece *piece, struct array *array,
-                            struct error *err)
+static void fill(enum dtype dtype, const void *element, const struct selection *selection, char *out)
 {
-    struct file *file = piece->source.window.file;
-    struct torchsave save;
-    int rc = torchsave_open(&save, packed_of(&piece->source), false, err);
-    if (rc == 0)
-        rc = torchsave_array(&save, save.root, array, err);
-    torchsave_close(&save);
-    struct shape wanted = shape_of(piece->size, tensor->shape.ndim);
-    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the array is set unless rc < 0 */
-    if (rc < 0 || (array->dtype == tensor->dtype && shape_equal(&array->shape, &wanted)))
-        return rc;
-    /* A whole item of another shape is no flipped bit, so the items that happen to fit are not ours either. */
-    file_condemn(file,
-                 "holds %s %s at byte %" PRIu64 " where the metadata says %s %s; it belongs to another rank or save",
-                 dtype_name(array->dtype), shape_text(&array->shape).text, piece->source.window.offset,
-                 dtype_name(tensor->dtype), shape_text(&wanted).text);
-    return file_check(file, err);
+    struct transfer transfer;
+    char *to = start_transfer(&transfer, dtype, selection, out);
+    transfer_from_memory(&transfer, element, to);
 }
 
-/* Only the item itself says where its data starts, and in which order. */
-static const struct source *locate(const struct tensor *tensor, struct piece *piece, struct error *err)
+/* Moves elements that lie in C order to their positions in the array. */
+static void scatter(enum dtype dtype, const void *elements, const struct selection *selection, char *out)
 {
-    struct source *known = piece->located;
-    if (known)
-        return known;
-    struct array array;
-    if (read_item_header(tensor, piece, &array, err) < 0)
-        return NULL;
-    size_t bytes = (size_t)tensor->shape.ndim * sizeof(int64_t);
-    struct located *found = xmalloc(sizeof *found + bytes);
-    found->source = (struct source){
-        .packing = (uint8_t)array.storage.packing,
-        .fixes = (uint8_t)array.fixes,
-        .window = array.storage.window,
-        .most = array.storage.most,
-        .skip = array.skip,
-        .strides = memcpy(found->strides, array.strides, bytes),
-    };
-    if (atomic_compare_exchange_strong(&piece->located, &known, &found->source))
-        return &found->source; /* NOLINT(clang-analyzer-unix.Malloc): the piece owns it now */
-    free(found);
-    return known;
-}
-
-static int copy_from_tensor(struct transfer *transfer, struct tensor *other, const struct box *part, char *to,
-                            struct error *err)
-{
-    size_t count = (size_t)volume(part->size, part->ndim), size = dtype_size(transfer->dtype);
-    char *theirs = xmalloc(count * dtype_size(other->dtype)), *ours = xmalloc(count * size);
-    int64_t strides[MAX_AXES];
-    contiguous_strides(part->size, part->ndim, strides);
-    for (int axis = 0; axis < part->ndim; axis++)
-        transfer->axes[axis].from = strides[axis] * (int64_t)size;
-    int rc = gather_box(other, part, theirs, err);
-    if (rc == 0) {
-        cast(ours, transfer->dtype, theirs, other->dtype, count);
-        transfer_from_memory(transfer, ours, to);
+    struct transfer transfer;
+    char *to = start_transfer(&transfer, dtype, selection, out);
+    int64_t stride = (int64_t)dtype_size(dtype);
+    for (int axis = transfer.ndim - 1; axis >= 0; axis--) {
+        transfer.axes[axis].from = stride;
+        stride *= transfer.axes[axis].size;
     }
-    free(theirs);
-    free(ours);
+    transfer_from_memory(&transfer, elements, to);
+}
+
+/* Elements that must be computed pass through two buffers, a block at a time. */
+struct conversion {
+    struct tensor *tensor;
+    enum dtype dtype; /* Of the array. */
+    char *out, *buffer, *spare;
+};
+
+static void swap_buffers(struct conversion *conversion)
+{
+    char *filled = conversion->spare;
+    conversion->spare = conversion->buffer;
+    conversion->buffer = filled;
+}
+
+static int compute_scaled(struct conversion *conversion, const struct derivation *scaled, const struct selection *block,
+                          struct error *err)
+{
+    struct tensor *codes = scaled->inputs[0];
+    struct box held = derivation_scales_of(scaled, block);
+    float *scales = xmalloc((size_t)volume(held.size, held.ndim) * sizeof *scales),
+          *values = (void *)conversion->buffer;
+    int rc = gather_box(scaled->inputs[1], &held, scales, err);
+    if (rc == 0)
+        rc = gather(codes, block, conversion->spare, err);
+    if (rc == 0) {
+        cast_to_floats(values, conversion->spare, codes->dtype, (size_t)selection_count(block));
+        scale_blocks(values, block, scaled->block, scales, &held);
+    }
+    free(scales);
     return rc;
 }
 
-static int copy_from_file(struct transfer *transfer, const struct piece *piece, const struct source *source,
-                          const struct box *part, char *to, struct error *err)
+/* Leaves a block of the tensor in the buffer. A chain of casts shares the two buffers. */
+static int compute(struct conversion *conversion, struct tensor *tensor, const struct selection *block,
+                   struct error *err)
 {
-    int64_t plain_strides[MAX_AXES], size = (int64_t)dtype_size(transfer->dtype), first = -piece->flat_start;
+    if (tensor_is_derived_by(tensor, DERIVED_SCALED))
+        return compute_scaled(conversion, tensor->derivation, block, err);
+    if (!tensor_is_derived_by(tensor, DERIVED_CAST))
+        return gather(tensor, block, conversion->buffer, err);
+    struct tensor *input = tensor->derivation->inputs[0];
+    if (compute(conversion, input, block, err) < 0)
+        return -1;
+    cast(conversion->spare, tensor->dtype, conversion->buffer, input->dtype, (size_t)selection_count(block));
+    swap_buffers(conversion);
+    return 0;
+}
+
+static int convert_block(void *context, const struct selection *part, struct error *err)
+{
+    struct conversion *conversion = context;
+    struct selection block = *part;
+    selection_pack(&block);
+    if (compute(conversion, conversion->tensor, &block, err) < 0)
+        return -1;
+    bool direct = selection_is_packed(part);
+    char *to = direct ? conversion->out + (size_t)part->offset * dtype_size(conversion->dtype) : conversion->spare;
+    cast(to, conversion->dtype, conversion->buffer, conversion->tensor->dtype, (size_t)selection_count(part));
+    if (!direct)
+        scatter(conversion->dtype, to, part, conversion->out);
+    return 0;
+}
+
+/* Returns the size of the widest element that compute() puts into a buffer for the tensor. */
+static size_t widest_element(const struct tensor *tensor)
+{
+    size_t size = dtype_size(tensor->dtype), below = 0;
+    if (tensor_is_derived_by(tensor, DERIVED_CAST))
+        below = widest_element(tensor->derivation->inputs[0]);
+    else if (tensor_is_derived_by(tensor, DERIVED_SCALED))
+        below = dtype_size(tensor->derivation->inputs[0]->dtype);
+    return size > below ? size : below;
+}
+
+static int convert(struct tensor *tensor, enum dtype dtype, const struct selection *selection, char *out,
+                   struct error *err)
+{
+    size_t size = widest_element(tensor);
+    /* Small blocks keep the data in the cache, but slow storage would then be asked for one block at a time. */
+    int64_t count = selection_count(selection), most = min_i64(count, BLOCK_BYTES / (int64_t)size);
+    if (storage_is_slow())
+        most = count;
+    size_t bytes = (size_t)most * (size > dtype_size(dtype) ? size : dtype_size(dtype));
+    bool needs_spare = tensor->derivation || !selection_is_packed(selection);
+    struct conversion conversion = {
+        .tensor = tensor,
+        .dtype = dtype,
+        .out = out,
+        .buffer = xmalloc(needs_spare ? bytes : (size_t)most * size),
+        .spare = needs_spare ? xmalloc(bytes) : NULL,
+    };
+    int rc = selection_split(selection, most, convert_block, &conversion, err);
+    free(conversion.buffer);
+    free(conversion.spare);
+    return rc;
+}
+
+static int read_window(enum dtype dtype, const struct piece *piece, const struct source *source,
+                       const struct selection *part, char *out, struct error *err)
+{
+    struct transfer transfer;
+    char *to = start_transfer(&transfer, dtype, part, out);
+    int64_t plain_strides[MAX_AXES], size = (int64_t)dtype_size(dtype), first = -piece->flat_start;
     contiguous_strides(piece->size, part->ndim, plain_strides);
     const int64_t *strides = source->strides ? source->strides : plain_strides;
     for (int axis = 0; axis < part->ndim; axis++) {
-        first += (part->start[axis] - piece->start[axis]) * strides[axis];
-        transfer->axes[axis].from = strides[axis] * size;
+        const struct selected_axis *selected = &part->axes[axis];
+        first += (selected->start - piece->start[axis]) * strides[axis];
+        transfer.axes[axis].from = selected->size > 1 ? selected->step * strides[axis] * size : 0;
     }
     struct window plain;
-    struct packed packed = packed_of(source);
+    struct packed packed = source_packed(source);
     if (unpack_acquire(&packed, &plain, err) < 0)
         return -1;
-    int rc = transfer_from_file(transfer, plain, source->skip + (uint64_t)(first * size), source->fixes, to, err);
+    int rc = transfer_from_file(&transfer, plain, source->skip + (uint64_t)(first * size), source->fixes, to, err);
     unpack_release(plain);
     return rc;
 }
 
-static int copy_part(void *context, struct piece *piece, const struct box *part, struct error *err)
+struct stored_read {
+    struct tensor *tensor;
+    char *out;
+};
+
+static int read_piece(void *context, struct piece *piece, const struct selection *part, struct error *err)
 {
-    const struct gather *gather = context;
+    const struct stored_read *read = context;
     const struct source *source = &piece->source;
-    struct transfer transfer;
-    transfer.dtype = gather->tensor->dtype;
-    transfer.ndim = part->ndim;
-    int64_t size = (int64_t)dtype_size(transfer.dtype);
-    char *to = gather->out;
-    for (int axis = 0; axis < part->ndim; axis++) {
-        transfer.axes[axis] = (struct transfer_axis){part->size[axis], 0, gather->strides[axis] * size};
-        to += (part->start[axis] - gather->box->start[axis]) * transfer.axes[axis].to;
-    }
+    enum dtype dtype = read->tensor->dtype;
     if (source->kind == SOURCE_CONSTANT) {
-        transfer_from_memory(&transfer, source->constant, to);
+        fill(dtype, source->constant, part, read->out);
         return 0;
     }
     if (source->kind == SOURCE_TENSOR)
-        return copy_from_tensor(&transfer, source->tensor, part, to, err);
-    if (piece_check(piece, gather->tensor, err) < 0)
+        return source->tensor->dtype == dtype ? gather(source->tensor, part, read->out, err)
+                                              : convert(source->tensor, dtype, part, read->out, err);
+    if (piece_check(piece, read->tensor, err) < 0)
         return -1;
-    if (source->kind == SOURCE_ITEM && !(source = locate(gather->tensor, piece, err)))
+    if (source->kind == SOURCE_ITEM && !(source = piece_locate(piece, read->tensor, err)))
         return -1;
-    return copy_from_file(&transfer, piece, source, part, to, err);
+    return read_window(dtype, piece, source, part, read->out, err);
 }
 
-int gather_box(struct tensor *tensor, const struct box *box, void *out, struct error *err)
+static int read_stored(struct tensor *tensor, const struct selection *selection, char *out, struct error *err)
 {
-    struct gather gather = {.tensor = tensor, .box = box, .out = out};
-    contiguous_strides(box->size, box->ndim, gather.strides);
+    struct stored_read read = {.tensor = tensor, .out = out};
     if (tensor_pieces(tensor, err) < 0)
         return -1;
-    if (layout_cover(tensor->layout, box, true, copy_part, &gather, err) == 0)
+    if (layout_cover(tensor->layout, selection, true, read_piece, &read, err) == 0)
         return 0;
     if (err->code == EIO || err->code == EINVAL)
         tensor->damaged = true;
     err->code = EIO;
     return -1;
+}
+
+/* Reads a tensor at which derivation_trace() has ended. */
+static int read_traced(struct tensor *tensor, const struct selection *part, char *out, struct error *err)
+{
+    const struct derivation *how = tensor->derivation;
+    if (!how)
+        return read_stored(tensor, part, out, err);
+    if (how->kind == DERIVED_CONSTANT) {
+        fill(tensor->dtype, how->element, part, out);
+        return 0;
+    }
+    return convert(how->kind == DERIVED_CAST ? how->inputs[0] : tensor, tensor->dtype, part, out, err);
+}
+
+/* On slow storage, the parts of a derived tensor are collected and then read at the same time. */
+struct deferred_part {
+    struct tensor *tensor;
+    struct selection selection;
+};
+
+struct derived_read {
+    char *out;
+    VEC(struct deferred_part) deferred;
+};
+
+static int read_deferred_part(void *context, size_t index, size_t worker, struct error *err)
+{
+    (void)worker;
+    const struct derived_read *read = context;
+    return read_traced(read->deferred.at[index].tensor, &read->deferred.at[index].selection, read->out, err);
+}
+
+static int read_deferred(struct derived_read *read, struct error *err)
+{
+    int rc = parallel_for(read->deferred.count, IO_THREADS, read_deferred_part, read, err);
+    read->deferred.count = 0;
+    return rc;
+}
+
+static int read_or_defer(void *context, struct tensor *tensor, const struct selection *part, struct error *err)
+{
+    struct derived_read *read = context;
+    if (!storage_is_slow())
+        return read_traced(tensor, part, read->out, err);
+    vec_push(&read->deferred, (struct deferred_part){.tensor = tensor, .selection = *part});
+    return read->deferred.count == MOST_DEFERRED ? read_deferred(read, err) : 0;
+}
+
+static int gather(struct tensor *tensor, const struct selection *selection, char *out, struct error *err)
+{
+    if (!tensor->derivation)
+        return read_stored(tensor, selection, out, err);
+    struct derived_read read = {.out = out};
+    int rc = derivation_trace(tensor, selection, read_or_defer, &read, err);
+    if (rc == 0 && read.deferred.count)
+        rc = read_deferred(&read, err);
+    vec_free(&read.deferred);
+    return rc;
+}
+
+int gather_box(struct tensor *tensor, const struct box *box, void *out, struct error *err)
+{
+    struct selection selection;
+    selection_of_box(&selection, box);
+    return gather(tensor, &selection, out, err);
 }
 
 int gather_range(struct tensor *tensor, const struct box *box, int64_t first, int64_t count, void *out,

@@ -1,10 +1,11 @@
-/* The one routine that reads tensors: box -> pieces -> reads. Safe from any thread. */
+/* The one routine that reads tensors. It follows a box through derived tensors to stored ones, and through their
+ * pieces to reads that land in the caller's buffer. Safe from any thread. */
 #pragma once
 
 #include "tensor/tensor.h"
 
-/* Fills `out` with the box in C order. If it fails, `out` holds nothing of use. */
+/* Fills `out`, which need not be aligned, with the box in C order. After a failure it holds nothing of use. */
 int gather_box(struct tensor *tensor, const struct box *box, void *out, struct error *err);
-/* The same for elements [first, first + count) of the box. */
+/* Does the same for elements [first, first + count) of the box. */
 int gather_range(struct tensor *tensor, const struct box *box, int64_t first, int64_t count, void *out,
                  struct error *err);

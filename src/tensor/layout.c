@@ -120,128 +120,143 @@ void layout_free(struct layout *layout)
     free(layout);
 }
 
-struct meeting {
+/* A block that holds some of the wanted elements. */
+struct hit {
     const struct block *block;
     struct error *failure;
 };
 
-struct want {
-    struct box box;
+/* Elements that are still to be found, and the first layer that may have them. */
+struct request {
+    struct selection selection;
     size_t layer;
     bool after_failure;
 };
 
 struct cover {
-    struct want want;
-    VEC(struct meeting) meetings;
-    size_t first; /* of the meetings that have not been visited */
-    VEC(struct want) pending;
+    struct request request;
+    VEC(struct hit) hits;
+    size_t visited; /* The number of hits that were visited one at a time. */
+    VEC(struct request) pending;
     piece_visitor *visit;
     void *context;
 };
 
-/* Returns how many elements of the wanted box the layer holds. */
-static int64_t find_meetings(struct cover *cover, const struct layer *layer)
+/* Returns how many of the requested elements the layer holds. */
+static int64_t find_hits(struct cover *cover, const struct layer *layer)
 {
-    const struct box *box = &cover->want.box;
-    size_t low = 0, high = box->ndim ? layer->count : 0;
+    const struct selection *wanted = &cover->request.selection;
+    const struct selected_axis *along = &wanted->axes[layer->axis];
+    size_t low = 0, high = wanted->ndim ? layer->count : 0;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (layer->blocks[middle].reach > box->start[layer->axis])
+        if (layer->blocks[middle].reach > along->start)
             high = middle;
         else
             low = middle + 1;
     }
     int64_t held = 0;
-    cover->meetings.count = 0;
+    cover->hits.count = 0;
     for (const struct block *block = layer->blocks + low; block < layer->blocks + layer->count; block++) {
-        struct box part;
-        if (box->ndim && block->start[layer->axis] >= box->start[layer->axis] + box->size[layer->axis])
+        struct selection part;
+        if (wanted->ndim && block->start[layer->axis] > along->start + (along->size - 1) * along->step)
             break;
-        if (box_intersect(box, block->start, block->size, &part)) {
-            vec_push(&cover->meetings, (struct meeting){block});
-            held += volume(part.size, part.ndim);
+        if (selection_intersect(wanted, block->start, block->size, &part)) {
+            vec_push(&cover->hits, (struct hit){.block = block});
+            held += selection_count(&part);
         }
     }
     return held;
 }
 
-static int visit_meeting(void *context, size_t index, size_t worker, struct error *err)
+static int visit_hit(void *context, size_t index, size_t worker, struct error *err)
 {
     (void)worker;
     struct cover *cover = context;
-    struct meeting *meeting = &cover->meetings.at[cover->first + index];
-    struct box part;
-    box_intersect(&cover->want.box, meeting->block->start, meeting->block->size, &part);
-    if (cover->visit(cover->context, meeting->block->piece, &part, err) < 0)
-        meeting->failure = memcpy(xmalloc(sizeof *err), err, sizeof *err);
+    struct hit *hit = &cover->hits.at[cover->visited + index];
+    struct selection part;
+    selection_intersect(&cover->request.selection, hit->block->start, hit->block->size, &part);
+    if (cover->visit(cover->context, hit->block->piece, &part, err) < 0)
+        hit->failure = memcpy(xmalloc(sizeof *err), err, sizeof *err);
     return 0;
 }
 
-static void want_holes(struct cover *cover)
+/* Asks the next layer for the requested elements that lie within a box. */
+static void request_later(struct cover *cover, const int64_t *start, const int64_t *size, bool after_failure)
 {
+    struct request later = {.layer = cover->request.layer + 1, .after_failure = after_failure};
+    if (selection_intersect(&cover->request.selection, start, size, &later.selection))
+        vec_push(&cover->pending, later);
+}
+
+static void request_holes(struct cover *cover)
+{
+    struct box bounds = {0};
     boxes holes = {0};
-    vec_push(&holes, cover->want.box);
-    vec_each (meeting, &cover->meetings) {
-        struct box held = box_of(meeting->block->start, meeting->block->size, cover->want.box.ndim);
+    selection_bounds(&cover->request.selection, &bounds);
+    vec_push(&holes, bounds);
+    vec_each (hit, &cover->hits) {
+        struct box held = box_of(hit->block->start, hit->block->size, bounds.ndim);
         boxes_subtract(&holes, &held);
     }
     vec_each (hole, &holes)
-        vec_push(&cover->pending, (struct want){*hole, cover->want.layer + 1, cover->want.after_failure});
+        request_later(cover, hole->start, hole->size, cover->request.after_failure);
     vec_free(&holes);
 }
 
-static int report_gap(const struct want *want, struct error *err)
+/* After a failure, the error of that failure says more, and is kept. */
+static int report_gap(const struct request *request, struct error *err)
 {
-    if (want->after_failure)
+    if (request->after_failure)
         return -1;
+    struct box gap;
+    selection_bounds(&request->selection, &gap);
     return fail(
         err, EIO,
         "no shard holds the elements from %s on, of shape %s; a rank's file may be lost, or lack `rank<N>` in its name",
-        ints_text(want->box.start, want->box.ndim).text, ints_text(want->box.size, want->box.ndim).text);
+        ints_text(gap.start, gap.ndim).text, ints_text(gap.size, gap.ndim).text);
 }
 
-static int serve_want(struct cover *cover, const struct layout *layout, bool may_overlap, struct error *err)
+static int serve_request(struct cover *cover, const struct layout *layout, bool in_parallel, struct error *err)
 {
-    const struct want *want = &cover->want;
-    if (want->layer >= layout->layers.count)
-        return report_gap(want, err);
-    bool last = want->layer + 1 == layout->layers.count;
-    if (find_meetings(cover, &layout->layers.at[want->layer]) < volume(want->box.size, want->box.ndim)) {
-        want_holes(cover);
+    const struct request *request = &cover->request;
+    if (request->layer >= layout->layers.count)
+        return report_gap(request, err);
+    bool last = request->layer + 1 == layout->layers.count;
+    if (find_hits(cover, &layout->layers.at[request->layer]) < selection_count(&request->selection)) {
+        request_holes(cover);
         if (last && cover->pending.count)
             return report_gap(&cover->pending.at[cover->pending.count - 1], err);
     }
     struct error unused;
-    for (cover->first = 0; cover->first < cover->meetings.count && !(may_overlap && storage_is_slow()); cover->first++)
-        visit_meeting(cover, 0, 0, &unused);
-    int rc = parallel_for(cover->meetings.count - cover->first, IO_THREADS, visit_meeting, cover, &unused);
-    vec_each (meeting, &cover->meetings) {
-        if (!meeting->failure)
+    for (cover->visited = 0; cover->visited < cover->hits.count && !(in_parallel && storage_is_slow());
+         cover->visited++)
+        visit_hit(cover, 0, 0, &unused);
+    int rc = parallel_for(cover->hits.count - cover->visited, IO_THREADS, visit_hit, cover, &unused);
+    vec_each (hit, &cover->hits) {
+        if (!hit->failure)
             continue;
-        if (rc == 0 && !want->after_failure)
-            *err = *meeting->failure;
-        free(meeting->failure);
-        struct want again = {.layer = want->layer + 1, .after_failure = true};
-        box_intersect(&want->box, meeting->block->start, meeting->block->size, &again.box);
-        if (last || meeting->block->piece->source.final)
+        if (rc == 0 && !request->after_failure)
+            *err = *hit->failure;
+        free(hit->failure);
+        if (last || hit->block->piece->source.final)
             rc = -1;
         else
-            vec_push(&cover->pending, again);
+            request_later(cover, hit->block->start, hit->block->size, true);
     }
     return rc;
 }
 
-int layout_cover(const struct layout *layout, const struct box *box, bool may_overlap, piece_visitor *visit,
+int layout_cover(const struct layout *layout, const struct selection *selection, bool in_parallel, piece_visitor *visit,
                  void *context, struct error *err)
 {
-    if (volume(box->size, box->ndim) == 0)
+    if (selection_count(selection) == 0)
         return 0;
-    struct cover cover = {.want = {*box}, .visit = visit, .context = context};
+    struct cover cover = {.request.selection = *selection, .visit = visit, .context = context};
     int rc;
-    while ((rc = serve_want(&cover, layout, may_overlap, err)) == 0 && cover.pending.count)
-        cover.want = cover.pending.at[--cover.pending.count];
-    vec_free(&cover.meetings);
+    while ((rc = serve_request(&cover, layout, in_parallel, err)) == 0 && cover.pending.count)
+        cover.request = cover.pending.at[--cover.pending.count];
+    vec_free(&cover.hits);
     vec_free(&cover.pending);
     return rc;
 }

@@ -2,17 +2,19 @@
  * alone. A layout does not change once built. */
 #pragma once
 
+#include "tensor/selection.h"
 #include "tensor/tensor.h"
 
 struct layout *layout_build(const struct tensor *tensor) NEVER_NULL;
 void layout_free(struct layout *layout);
 
-/* Is given the part of the box that the piece holds. A failure lets a later copy be tried for that part. */
-typedef int piece_visitor(void *context, struct piece *piece, const struct box *part, struct error *err);
+/* A visitor is given the part of the selection that the piece holds. If it fails, a later copy is tried for that part.
+ */
+typedef int piece_visitor(void *context, struct piece *piece, const struct selection *part, struct error *err);
 
-/* Visits pieces until each element of the box has had one visit that succeeded; fails if there is none to try.
- * With `may_overlap`, visits run at the same time once storage has turned out to be slow. */
-int layout_cover(const struct layout *layout, const struct box *box, bool may_overlap, piece_visitor *visit,
+/* Visits pieces until each selected element has had one visit that succeeded, and fails if there is none left to try.
+ * With `in_parallel`, visits run at the same time once the storage has turned out to be slow. */
+int layout_cover(const struct layout *layout, const struct selection *selection, bool in_parallel, piece_visitor *visit,
                  void *context, struct error *err);
 
 /* Calls `found` for pieces of one copy that share an element, at least once for each such piece. */

@@ -2,9 +2,8 @@
 
 #include "base/checked.h"
 #include "tensor/cast.h"
+#include "tensor/derive.h"
 #include "tensor/gather.h"
-
-enum { CAST_BYTES = 256 << 10, WIDEST_ELEMENT = 16 };
 
 struct region region_whole(struct tensor *tensor)
 {
@@ -46,39 +45,17 @@ uint64_t region_bytes(const struct region *region)
     return (uint64_t)region_count(region) * dtype_size(region->dtype);
 }
 
-static int read_cast(const struct region *region, const struct box *box, enum dtype as, int64_t first, int64_t count,
-                     char *out, struct error *err)
-{
-    enum dtype stored = region->tensor->dtype, between = region->dtype;
-    bool twice = between != stored && between != as;
-    /* Smaller steps keep the data in cache, but slow storage would then be asked for one step at a time. */
-    int64_t step = storage_is_slow() ? count : min_i64(count, CAST_BYTES / (int64_t)dtype_size(stored));
-    char *raw = xmalloc((size_t)step * dtype_size(stored));
-    char *rounded = twice ? xmalloc((size_t)step * dtype_size(between)) : NULL;
-    int rc = 0;
-    for (int64_t done = 0; rc == 0 && done < count; done += step) {
-        size_t now = (size_t)min_i64(step, count - done);
-        rc = gather_range(region->tensor, box, first + done, (int64_t)now, raw, err);
-        if (rc == 0 && twice)
-            cast(rounded, between, raw, stored, now);
-        if (rc == 0)
-            cast(out + (size_t)done * dtype_size(as), as, twice ? rounded : raw, twice ? between : stored, now);
-    }
-    free(raw);
-    free(rounded);
-    return rc;
-}
-
 static int read_elements(const struct region *region, enum dtype as, int64_t first, int64_t count, char *out,
                          struct error *err)
 {
     struct box box = region_box(region);
     int64_t real = max_i64(min_i64(count, region_real_count(region) - first), 0);
     memset(out + (size_t)real * dtype_size(as), 0, (size_t)(count - real) * dtype_size(as));
-    first += region->flat_start;
-    if (as == region->dtype && as == region->tensor->dtype)
-        return gather_range(region->tensor, &box, first, real, out, err);
-    return read_cast(region, &box, as, first, real, out, err);
+    struct arena arena = {0};
+    struct tensor *tensor = tensor_cast(&arena, tensor_cast(&arena, region->tensor, region->dtype), as);
+    int rc = gather_range(tensor, &box, region->flat_start + first, real, out, err);
+    arena_free(&arena);
+    return rc;
 }
 
 int region_read(const struct region *region, enum dtype as, uint64_t offset, size_t length, void *out,
@@ -88,7 +65,7 @@ int region_read(const struct region *region, enum dtype as, uint64_t offset, siz
     for (char *next = out; length;) {
         size_t inside = offset % size, taken = length / size * size;
         if (inside || taken == 0) { /* the range begins or ends within an element */
-            char element[WIDEST_ELEMENT];
+            char element[MAX_ELEMENT_BYTES];
             taken = min_u64(size - inside, length);
             if (read_elements(region, as, (int64_t)(offset / size), 1, element, err) < 0)
                 return -1;
@@ -105,7 +82,7 @@ int region_read(const struct region *region, enum dtype as, uint64_t offset, siz
 
 int region_read_number(const struct region *region, double *number, struct error *err)
 {
-    char element[WIDEST_ELEMENT];
+    char element[MAX_ELEMENT_BYTES];
     if (region_count(region) == 0)
         return fail(err, EINVAL, "an empty tensor stands where a number should be");
     if (read_elements(region, region->dtype, 0, 1, element, err) < 0)

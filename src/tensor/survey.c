@@ -1,5 +1,6 @@
 /* What can be learnt of a tensor's health without reading it. */
 #include "base/checked.h"
+#include "tensor/derivation.h"
 #include "tensor/layout.h"
 
 static int compare_places(const struct piece *a, const struct piece *b, int ndim)
@@ -45,16 +46,42 @@ static void dispute(void *unused, struct piece *a, struct piece *b)
         a->source.kind = b->source.kind = SOURCE_DISPUTED;
 }
 
-static int is_sound(void *tensor, struct piece *piece, const struct box *part, struct error *err)
+static int check_traced(void *unused, struct tensor *tensor, const struct selection *part, struct error *err);
+
+static int check_piece(void *tensor, struct piece *piece, const struct selection *part, struct error *err)
 {
-    (void)part;
+    if (piece->source.kind == SOURCE_TENSOR)
+        return derivation_trace(piece->source.tensor, part, check_traced, NULL, err);
     return piece_check(piece, tensor, err);
+}
+
+static int check_box(struct tensor *tensor, const struct box *box, struct error *err)
+{
+    struct selection selection;
+    selection_of_box(&selection, box);
+    return derivation_trace(tensor, &selection, check_traced, NULL, err);
+}
+
+static int check_traced(void *unused, struct tensor *tensor, const struct selection *part, struct error *err)
+{
+    const struct derivation *how = tensor->derivation;
+    if (!how)
+        return tensor_pieces(tensor, err) < 0 ? -1
+                                              : layout_cover(tensor->layout, part, false, check_piece, tensor, err);
+    if (how->kind == DERIVED_CONSTANT)
+        return 0;
+    if (how->kind == DERIVED_SCALED) {
+        struct box scales = derivation_scales_of(how, part);
+        if (check_box(how->inputs[1], &scales, err) < 0)
+            return -1;
+    }
+    return derivation_trace(how->inputs[0], part, check_traced, unused, err);
 }
 
 int tensor_check(struct tensor *tensor, struct error *err)
 {
     struct box whole = box_whole(&tensor->shape);
-    return tensor_pieces(tensor, err) < 0 ? -1 : layout_cover(tensor->layout, &whole, false, is_sound, tensor, err);
+    return check_box(tensor, &whole, err);
 }
 
 void tensor_survey(struct tensor *tensor, const char *name, struct problems *problems)
@@ -88,7 +115,9 @@ void tensor_survey(struct tensor *tensor, const char *name, struct problems *pro
     }
     struct layout *layout = layout_build(tensor);
     struct box whole = box_whole(&tensor->shape);
-    tensor->damaged = layout_cover(layout, &whole, false, is_sound, tensor, &err) < 0;
+    struct selection all;
+    selection_of_box(&all, &whole);
+    tensor->damaged = layout_cover(layout, &all, false, check_piece, tensor, &err) < 0;
     layout_free(layout);
     if (tensor->damaged)
         problems_add_about(problems,

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/lock.h"
+#include "codec/item.h"
 #include "tensor/layout.h"
 
 void tensor_init(struct tensor *tensor, enum dtype dtype, const struct shape *shape)
@@ -60,7 +61,7 @@ struct source source_of_constant(const void *value, enum dtype dtype)
 int tensor_pieces(struct tensor *tensor, struct error *err)
 {
     static struct lock loading = LOCK_INITIALIZER(LOCK_PIECES);
-    if (tensor->layout)
+    if (tensor->layout || tensor->derivation)
         return 0;
     int rc = 0;
     lock_take(&loading);
@@ -107,6 +108,51 @@ int piece_check(const struct piece *piece, const struct tensor *tensor, struct e
         return fail_file(err, EIO, file->name, "is cut short at %" PRId64 " bytes; restore it from a copy",
                          file->stamp.size);
     return 0;
+}
+
+struct packed source_packed(const struct source *source)
+{
+    return (struct packed){.window = source->window, .packing = source->packing, .most = source->most};
+}
+
+struct located {
+    struct source source;
+    int64_t strides[];
+};
+
+const struct source *piece_locate(struct piece *piece, const struct tensor *tensor, struct error *err)
+{
+    struct source *known = piece->located;
+    if (known)
+        return known;
+    struct array array;
+    if (item_locate(source_packed(&piece->source), &array, err) < 0)
+        return NULL;
+    struct shape wanted = shape_of(piece->size, tensor->shape.ndim);
+    if (array.dtype != tensor->dtype || !shape_equal(&array.shape, &wanted)) {
+        /* A whole item of another shape is no flipped bit, so the items that happen to fit are not ours either. */
+        file_condemn(piece->source.window.file,
+                     "holds %s %s at byte %" PRIu64
+                     " where the metadata says %s %s; it belongs to another rank or save",
+                     dtype_name(array.dtype), shape_text(&array.shape).text, piece->source.window.offset,
+                     dtype_name(tensor->dtype), shape_text(&wanted).text);
+        file_check(piece->source.window.file, err);
+        return NULL;
+    }
+    size_t bytes = (size_t)tensor->shape.ndim * sizeof(int64_t);
+    struct located *found = xmalloc(sizeof *found + bytes);
+    found->source = (struct source){
+        .packing = (uint8_t)array.storage.packing,
+        .fixes = (uint8_t)array.fixes,
+        .window = array.storage.window,
+        .most = array.storage.most,
+        .skip = array.skip,
+        .strides = memcpy(found->strides, array.strides, bytes),
+    };
+    if (atomic_compare_exchange_strong(&piece->located, &known, &found->source))
+        return &found->source; /* NOLINT(clang-analyzer-unix.Malloc): the piece owns it now */
+    free(found);
+    return known;
 }
 
 void tensor_of_piece(struct tensor *part, struct arena *arena, const struct tensor *whole, const struct piece *piece)

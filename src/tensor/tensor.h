@@ -1,15 +1,17 @@
-/* A tensor is a list of pieces. A piece is a box of the tensor, or a flat range of a box, and a source for its
- * elements. Format readers and priming only make pieces; the gather alone reads them. */
+/* A tensor is either stored or derived from others (see derive.h). A stored tensor is a list of pieces. A piece is a
+ * box of the tensor, or a flat range of a box, and a source for its elements. Only the gather reads elements. */
 #pragma once
 
 #include "base/arena.h"
 #include "base/problems.h"
 #include "codec/array.h"
 
+enum { MAX_ELEMENT_BYTES = 16 };
+
 /* The index stores these numbers. */
 enum source_kind {
     SOURCE_WINDOW,   /* elements in a file, perhaps compressed */
-    SOURCE_ITEM,     /* a whole torch.save of the piece, opened when it is first read */
+    SOURCE_ITEM,     /* the piece serialised by itself (codec/item.h), opened when it is first read */
     SOURCE_LOST,     /* was in this file, and cannot be had */
     SOURCE_DISPUTED, /* overlaps another piece; only the survey sees this, as it drops both */
     SOURCE_CONSTANT, /* one value throughout */
@@ -27,7 +29,7 @@ struct source {
             uint64_t skip;          /* plain bytes before the first element */
             const int64_t *strides; /* NULL for C order, which a flat range always has */
         };
-        uint8_t constant[16];
+        uint8_t constant[MAX_ELEMENT_BYTES];
         struct tensor *tensor;
     };
 };
@@ -44,14 +46,15 @@ struct piece {
 struct tensor {
     enum dtype dtype;
     struct shape shape;
-    VEC(struct piece) pieces; /* read them through tensor_pieces() unless you are making them */
+    const struct derivation *derivation; /* NULL for a stored tensor; a derived one has no pieces */
+    VEC(struct piece) pieces;            /* read them through tensor_pieces() unless you are making them */
 
     /* If set, fills in the pieces when they are first needed. It is never called for two tensors at once. */
     int (*load)(void *context, struct tensor *tensor, struct error *err);
     void *load_context;
 
     _Atomic(struct layout *) layout;
-    atomic_bool damaged; /* known to have an element that cannot be read */
+    atomic_bool damaged; /* set by the survey and by a failed read; ask tensor_is_damaged() */
 };
 
 /* Making tensors. Coordinates and strides go into the arena, which must outlive the tensor. */
@@ -77,5 +80,8 @@ struct box piece_box(const struct piece *piece, int ndim);
 struct file *piece_file(const struct piece *piece);
 /* Fails if what is known without reading shows that it cannot be read. */
 int piece_check(const struct piece *piece, const struct tensor *tensor, struct error *err);
+/* Returns the window of a piece that is an item, or NULL on failure. The piece keeps it. */
+const struct source *piece_locate(struct piece *piece, const struct tensor *tensor, struct error *err);
+struct packed source_packed(const struct source *source);
 /* Makes a tensor of one piece of another: its box, or 1-D for a flat range. It borrows from that one. */
 void tensor_of_piece(struct tensor *part, struct arena *arena, const struct tensor *whole, const struct piece *piece);
