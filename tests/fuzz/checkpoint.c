@@ -1,66 +1,115 @@
 /* Every format reader, through naming and the index to reads, views and exports.
  *
- * An input is a line "<fixture>/ckpt/<file>" and then the bytes that replace that file, in a folder of links to the
- * rest of the fixture. So a mutation is met among files that are sound, as damage is. */
+ * An input is a whole checkpoint. Each of its files is a line "==> <name>" and then the file's bytes, up to the next
+ * "==> ". The seeds, from make_seeds.py, are as small as each format allows, and the slow steps after
+ * the readers are mostly skipped when a mutation has not changed what the readers find. */
 #include <fcntl.h>
 #include <unistd.h>
+#include <xxhash.h>
 
+#include "format/format.h"
 #include "input.h"
 #include "store/disk.h"
+#include "store/fileset.h"
 #include "walk.h"
 
-static void link_folder(struct fileset *files, const char *folder, const char *into, const char *replaced,
-                        const uint8_t *data, size_t size)
+enum { MOST_FILES = 12, LONGEST_NAME = 100 };
+
+static const char MARK[] = "==> ";
+static char folder[] = "/dev/shm/ckptfs-fuzz-XXXXXX";
+
+/* False if the name is not a relative path that a file can have. */
+static bool write_file(const char *name, const char *bytes, size_t length)
 {
-    const struct listing *listing = fileset_list(files, folder);
     struct error err;
-    disk_make_folders(fileset_join(files, into, folder), 0700, &err);
-    vec_each (name, &listing->folders)
-        link_folder(files, fileset_join(files, folder, *name), into, replaced, data, size);
-    vec_each (name, &listing->files) {
-        const char *path = fileset_join(files, folder, *name), *copy = fileset_join(files, into, path);
-        int fd = text_is(path, replaced) ? creat(copy, 0600) : -1;
-        if (fd >= 0 ? disk_write(fd, data, size, 0, copy, &err) < 0 || close(fd) < 0
-                    : symlink(fileset_join(files, files->root, path), copy) < 0)
-            abort();
-    }
+    if (!path_is_confined(name))
+        return false;
+    char *path = xformat("%s/%s", folder, name), *parent = path_parent(path);
+    int fd = !strchr(name, '/') || disk_make_folders(parent, 0700, &err) == 0 ? creat(path, 0600) : -1;
+    if (fd >= 0 && (disk_write(fd, bytes, length, 0, path, &err) < 0 || close(fd) < 0))
+        abort();
+    free(parent);
+    free(path);
+    return fd >= 0;
 }
 
-static void explore(const char *path)
+static bool write_files(const char *at, const char *end)
 {
-    static const struct settings settings = {.overlay = {.ignored = true}};
+    for (int count = 0; at < end; count++) {
+        at += strlen(MARK);
+        const char *newline = memchr(at, '\n', min_u64((size_t)(end - at), LONGEST_NAME));
+        if (!newline || count == MOST_FILES)
+            return false;
+        char name[LONGEST_NAME] = "";
+        memcpy(name, at, (size_t)(newline - at));
+        const char *bytes = newline + 1, *next = memmem(bytes, (size_t)(end - bytes), MARK, strlen(MARK));
+        at = next ? next : end;
+        if (!write_file(name, bytes, (size_t)(at - bytes)))
+            return false;
+    }
+    return true;
+}
+
+static uint64_t digest_item(const struct item *item, struct problems *problems, uint64_t digest)
+{
+    struct tensor *tensor = item->tensor;
+    digest = XXH3_64bits_withSeed(item->name, item->name ? strlen(item->name) : 0, digest + item->lost);
+    if (!tensor)
+        return digest;
+    if (!tensor->derivation && !tensor->layout)
+        tensor_survey(tensor, "tensor", problems);
+    read_tensor(tensor);
+    return XXH3_64bits_withSeed(tensor->shape.dim, (size_t)tensor->shape.ndim * sizeof *tensor->shape.dim,
+                                digest + tensor->dtype + 64 * tensor->pieces.count);
+}
+
+/* Runs the readers, reads each tensor, and digests the names, dtypes and shapes. Returns 0 if the readers refuse. */
+static uint64_t read_checkpoint(void)
+{
+    struct location location;
     struct error err;
-    struct tree *tree = tree_open(path, &settings, &err);
-    if (!tree)
-        return;
-    walk_path(tree, "", 10);
-    walk_path(tree, "views/saved/rank1", 6);
-    walk_path(tree, "views/dim0=2,dim1=2,dtype=bfloat16/rank3", 6);
-    tree_free(tree);
+    uint64_t digest = 0;
+    if (location_find(&location, folder, &err) == 0) {
+        struct fileset files;
+        struct problems problems;
+        struct saved saved;
+        fileset_init(&files, location.root);
+        problems_init(&problems);
+        saved_init(&saved, &files, &problems);
+        digest = location.is_run || format_read(&location, &saved, &err) == 0;
+        for (size_t i = 0; digest && i < saved.items.count; i++)
+            digest = digest_item(saved.items.at[i], &problems, digest);
+        saved_free(&saved);
+        problems_free(&problems);
+        fileset_free(&files);
+    }
+    location_free(&location);
+    return digest;
+}
+
+/* One in so many goes on anyway, for the sake of the plain values. A process's first input always does, so a find
+ * can be run again alone. */
+static bool is_worth_walking(uint64_t digest)
+{
+    enum { ONE_IN = 64 };
+    static uint64_t seen[1 << 16], inputs;
+    uint64_t *slot = &seen[digest % COUNT_OF(seen)];
+    bool is_new = *slot != digest;
+    *slot = digest;
+    return digest && (is_new || ++inputs % ONE_IN == 0);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    const uint8_t *newline = size ? memchr(data, '\n', min_u64(size, 200)) : NULL;
-    if (!newline)
+    if (size < strlen(MARK) || memcmp(data, MARK, strlen(MARK)) != 0)
         return -1;
-    char *line = xstrndup((const char *)data, (size_t)(newline - data)), *inner = strstr(line, "/ckpt/");
-    char *original = xformat("%s/%s", getenv("CKPTFS_FIXTURES"), line), into[] = "/dev/shm/ckptfs-fuzz-XXXXXX";
-    struct stat status;
-    bool usable =
-        inner && path_is_confined(line) && stat(original, &status) == 0 && S_ISREG(status.st_mode) && mkdtemp(into);
-    if (usable) {
-        struct fileset files;
-        unsetenv("HOME"); /* so that the index stays in memory */
-        unsetenv("XDG_CACHE_HOME");
-        original[strlen(original) - strlen(inner) + strlen("/ckpt")] = '\0';
-        fileset_init(&files, original);
-        link_folder(&files, "", into, inner + strlen("/ckpt/"), newline + 1, size - (size_t)(newline + 1 - data));
-        explore(into);
-        disk_remove_tree(into);
-        fileset_free(&files);
-    }
-    free(original);
-    free(line);
+    threads_set_count(1);
+    memset(strrchr(folder, '-') + 1, 'X', strlen("XXXXXX"));
+    if (!mkdtemp(folder))
+        abort();
+    bool usable = write_files((const char *)data, (const char *)data + size);
+    if (usable && is_worth_walking(read_checkpoint()))
+        walk_checkpoint(folder, 10);
+    disk_remove_tree(folder);
     return usable ? 0 : -1;
 }

@@ -39,3 +39,18 @@ static inline void walk_path(struct tree *tree, const char *path, size_t most_ch
         walk(&node, most_children);
     node_release(&node);
 }
+
+static inline void walk_checkpoint(const char *path, size_t most_children)
+{
+    static const struct settings settings = {.overlay = {.ignored = true}};
+    struct error err;
+    unsetenv("HOME"); /* Without a home, the index stays in memory. */
+    unsetenv("XDG_CACHE_HOME");
+    struct tree *tree = tree_open(path, &settings, &err);
+    if (!tree)
+        return;
+    walk_path(tree, "", most_children);
+    walk_path(tree, "views/saved/rank1", most_children / 2 + 1);
+    walk_path(tree, "views/dim0=2,dim1=2,dtype=bfloat16/rank3", most_children / 2 + 1);
+    tree_free(tree);
+}
