@@ -25,6 +25,7 @@ libraries = [
   xxhash,
   dependency('sqlite3', static: is_static),
   dependency('jansson', version: '>= 2.13', static: is_static),
+  dependency('libpcre2-8', version: '>= 10.30', static: is_static),
   dependency('libzstd', static: is_static),
   dependency('zlib', static: is_static),
   cc.find_library('unistring', has_headers: 'unistr.h', static: is_static),

@@ -13,7 +13,7 @@ core_sources = files(
   'codec/tar.c', 'codec/torch_tar.c', 'codec/torchsave.c', 'codec/torchscript.c',
   'codec/zip.c',
   'codec/item.c',
-  'tensor/derivation.c', 'tensor/derive.c', 'tensor/scale.c', 'tensor/selection.c',
+  'tensor/derivation.c', 'tensor/derive.c', 'tensor/resolve.c', 'tensor/scale.c', 'tensor/selection.c',
   'tensor/cast.c', 'tensor/digest.c', 'tensor/gather.c', 'tensor/kernels.c', 'tensor/kernels_avx2.c',
   'tensor/layout.c', 'tensor/region.c', 'tensor/stats.c', 'tensor/survey.c', 'tensor/tensor.c', 'tensor/transfer.c',
   'format/claims.c', 'format/discover.c', 'format/format.c', 'format/placed.c',

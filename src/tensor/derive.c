@@ -72,8 +72,6 @@ struct tensor *tensor_permute(struct arena *arena, struct tensor *input, const i
 struct tensor *tensor_reshape(struct arena *arena, struct tensor *input, const struct shape *shape)
 {
     assert(shape_is_sane(shape) && shape_count(shape) == shape_count(&input->shape));
-    if (shape_equal(shape, &input->shape))
-        return input;
     return derive(arena, input->dtype, shape, &(struct derivation){.kind = DERIVED_RESHAPE}, &input, 1);
 }
 

@@ -1,7 +1,7 @@
 /* Tensors that are made of other tensors. Nothing is copied: a read recurses into the caller's buffer.
  *
  * A derived tensor lives wholly in its arena, needs no release, and borrows its inputs, which must outlive it. Making
- * one reads nothing, and it is safe to read from any thread. An operation that changes nothing returns its input.
+ * one reads nothing, and it is safe to read from any thread. An operation that changes nothing may return its input.
  * The arguments are asserted, so a caller checks numbers that come from a file or a user first. */
 #pragma once
 
@@ -17,7 +17,8 @@ struct tensor *tensor_concat(struct arena *arena, struct tensor **inputs, size_t
 struct tensor *tensor_permute(struct arena *arena, struct tensor *input, const int *axes) NEVER_NULL;
 /* Gives the same elements, in C order, another shape. */
 struct tensor *tensor_reshape(struct arena *arena, struct tensor *input, const struct shape *shape) NEVER_NULL;
-/* Converts as cast() does: between floats, or between complex numbers. Each cast of a chain rounds. */
+/* Converts as cast() does: between floats, or between complex numbers. Each cast of a chain rounds. Returns the input
+ * if it has the dtype already. */
 struct tensor *tensor_cast(struct arena *arena, struct tensor *input, enum dtype dtype) NEVER_NULL;
 /* Multiplies each code by the scale of its block in float32, and rounds the product once to a float dtype. The codes
  * are floats or integers. The scales are floats, and there are ceil(dim / block) of them on each axis. */

@@ -61,8 +61,7 @@ void selection_narrow(struct selection *selection, int axis, int64_t first, int6
     selected->size = count;
 }
 
-/* Counts the selected indices that are less than `limit`. */
-static int64_t count_below(const struct selected_axis *selected, int64_t limit)
+int64_t selected_below(const struct selected_axis *selected, int64_t limit)
 {
     int64_t distance = max_i64(limit - selected->start, 0);
     return min_i64(selected->step == 1 ? distance : divide_up(distance, selected->step), selected->size);
@@ -70,7 +69,8 @@ static int64_t count_below(const struct selected_axis *selected, int64_t limit)
 
 bool selection_clip(struct selection *selection, int axis, int64_t start, int64_t size)
 {
-    int64_t first = count_below(&selection->axes[axis], start), end = count_below(&selection->axes[axis], start + size);
+    int64_t first = selected_below(&selection->axes[axis], start),
+            end = selected_below(&selection->axes[axis], start + size);
     selection_narrow(selection, axis, first, end - first);
     return first < end;
 }

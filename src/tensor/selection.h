@@ -26,6 +26,8 @@ int64_t selection_count(const struct selection *selection);
 /* Gives the smallest box that holds a selection that is not empty. */
 void selection_bounds(const struct selection *selection, struct box *bounds);
 
+/* Counts the selected indices that are less than `limit`. */
+int64_t selected_below(const struct selected_axis *selected, int64_t limit);
 /* Keeps `count` of the selected indices of an axis, from number `first` on. */
 void selection_narrow(struct selection *selection, int axis, int64_t first, int64_t count);
 /* Keeps the selected indices of an axis that lie in [start, start + size). Returns false if there is none. */

@@ -220,7 +220,7 @@ static void add_shard(struct sharded *s, const struct shard *shard)
             add_lost(s, shard);
         else if (kind == 0)
             add_constant(s, shard);
-        else if (kind == 1)
+        else if (kind == 1 && !s->recipe.stored)
             add_from_other(s, shard);
         else if (kind == 2 && !shard->flat)
             add_item(s, shard);

@@ -14,6 +14,7 @@ struct recipe {
     uint32_t copies; /* each with cuts of its own */
     bool replicas;   /* pieces are repeated under several ranks, for the survey to number */
     bool losses;     /* some pieces are left out or cannot be read */
+    bool stored;     /* no piece reads another tensor */
     bool plain;      /* uncompressed windows alone */
 };
 

@@ -2,8 +2,9 @@
 #include "sharded.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
-#include "tensor/gather.h"
+#include "tensor/layout.h"
 #include "tensor/region.h"
+#include "tensor/resolve.h"
 
 enum { MOST_INPUTS = 256 };
 
@@ -18,9 +19,10 @@ struct maker {
     struct arena arena;
     struct sharded inputs[MOST_INPUTS];
     size_t input_count;
-    bool losses;   /* Some pieces of the inputs are absent or cannot be read. */
-    bool computes; /* Casts and scales may occur. */
-    bool plain;    /* The inputs are uncompressed windows. */
+    bool losses;    /* Some pieces of the inputs are absent or cannot be read. */
+    bool computes;  /* Casts and scales may occur. */
+    bool keeps_all; /* No slice occurs. */
+    bool plain;     /* The inputs are uncompressed windows. */
 };
 
 static struct {
@@ -68,6 +70,7 @@ static struct sample make_stored(struct maker *maker, enum dtype dtype, const st
     CHECK(maker->input_count < MOST_INPUTS);
     struct sharded *input = &maker->inputs[maker->input_count++];
     struct recipe recipe = {.shape = *shape, .dtype = dtype, .depth = (int)random_below(4), .plain = maker->plain};
+    recipe.stored = !maker->computes;
     recipe.losses = maker->losses && one_in(2);
     recipe.copies = recipe.losses ? (uint32_t)random_between(1, 2) : 1;
     sharded_make(input, &recipe);
@@ -228,7 +231,9 @@ static struct sample make(struct maker *maker, enum dtype dtype, const struct sh
         return (one_in(3) ? make_scaled : make_cast)(maker, dtype, shape, depth - 1);
     if (shape->ndim == 0 || one_in(3))
         return make_reshape(maker, dtype, shape, depth - 1);
-    return (one_in(3) ? make_slice : one_in(2) ? make_concat : make_permute)(maker, dtype, shape, depth - 1);
+    return (!maker->keeps_all && one_in(3) ? make_slice
+            : one_in(2)                    ? make_concat
+                                           : make_permute)(maker, dtype, shape, depth - 1);
 }
 
 static void maker_free(struct maker *maker)
@@ -325,6 +330,76 @@ static void large_compositions_read_as_the_reference(void)
     }
 }
 
+/* Counts the elements of the pieces of one rank and copy. */
+static int64_t held_by(const struct tensor *tensor, const struct piece *like, uint32_t copy)
+{
+    int64_t count = 0;
+    vec_each (piece, &tensor->pieces)
+        if (piece_file(piece) == piece_file(like) && piece->rank == like->rank && piece->copy == copy)
+            count += piece_count(piece, tensor->shape.ndim);
+    return count;
+}
+
+static void never_overlap(void *unused, struct piece *a, struct piece *b)
+{
+    (void)unused;
+    FAIL("the pieces of ranks %d and %d overlap", a->rank, b->rank);
+}
+
+static void resolved_pieces_read_as_the_reference(void)
+{
+    reads.served = reads.refused = 0;
+    for (int number = 0; number < 1500; number++) {
+        struct maker maker = {.losses = one_in(2)};
+        struct sample sample = make_small(&maker, number);
+        struct tensor stored;
+        tensor_init(&stored, sample.tensor->dtype, &sample.tensor->shape);
+        CHECK_OK(tensor_resolve(&stored, &maker.arena, sample.tensor, &(struct destination){0}, SIZE_MAX, &last_error));
+        layout_find_overlaps(&stored, never_overlap, NULL);
+        CHECK_INT(tensor_check(&stored, &last_error), tensor_check(sample.tensor, &last_error));
+        sample.tensor = &stored;
+        check_reads(&sample, 3);
+        tensor_release(&stored);
+        maker_free(&maker);
+    }
+    CHECK(reads.served > 1000 && reads.refused > 300);
+}
+
+/* Without a slice nothing is dropped, so every piece, lost or a replica, must come through with its rank and file. */
+static void resolving_keeps_replicas_and_lost_shards(void)
+{
+    enum { COPY = 5 };
+    for (int number = 0; number < 500; number++) {
+        struct maker maker = {.losses = true, .keeps_all = true};
+        struct sample sample = make_small(&maker, number);
+        struct tensor stored;
+        tensor_init(&stored, sample.tensor->dtype, &sample.tensor->shape);
+        CHECK_OK(tensor_resolve(&stored, &maker.arena, sample.tensor, &(struct destination){.copy = COPY}, SIZE_MAX,
+                                &last_error));
+        for (const struct sharded *input = maker.inputs; input < maker.inputs + maker.input_count; input++)
+            vec_each (piece, &input->tensor.pieces)
+                if (piece_file(piece))
+                    CHECK_INT(held_by(&stored, piece, COPY + piece->copy), held_by(&input->tensor, piece, piece->copy));
+        tensor_release(&stored);
+        maker_free(&maker);
+    }
+}
+
+static void resolving_refuses_computed_elements_and_too_many_pieces(void)
+{
+    struct arena arena = {0};
+    struct tensor stored, *half = tensor_constant(&arena, DT_FLOAT32, &(struct shape){1, {2}}, &(float){1});
+    struct tensor *whole = tensor_concat(&arena, (struct tensor *[]){half, half}, 2, 0);
+    struct tensor *rounded = tensor_cast(&arena, tensor_cast(&arena, whole, DT_FLOAT16), DT_FLOAT32);
+    tensor_init(&stored, DT_FLOAT32, &whole->shape);
+    CHECK(tensor_resolve(&stored, &arena, rounded, &(struct destination){0}, 2, &last_error) < 0);
+    CHECK_INT(last_error.code, EINVAL);
+    CHECK(tensor_resolve(&stored, &arena, whole, &(struct destination){0}, 1, &last_error) < 0);
+    CHECK_INT(last_error.code, PAST_LIMIT);
+    tensor_release(&stored);
+    arena_free(&arena);
+}
+
 static void the_check_names_the_lost_file_under_any_derivation(void)
 {
     struct arena arena = {0};
@@ -356,6 +431,9 @@ const struct test TESTS[] = {
     TEST(compositions_read_as_the_reference),
     TEST(losses_fail_just_the_reads_that_need_them),
     TEST(large_compositions_read_as_the_reference),
+    TEST(resolved_pieces_read_as_the_reference),
+    TEST(resolving_keeps_replicas_and_lost_shards),
+    TEST(resolving_refuses_computed_elements_and_too_many_pieces),
     TEST(the_check_names_the_lost_file_under_any_derivation),
     {NULL},
 };

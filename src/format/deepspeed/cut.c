@@ -4,6 +4,7 @@
  * Stage 3 pads each parameter by itself, and a rank's buffer is its stretch of each, end to end. */
 #include "base/checked.h"
 #include "format/deepspeed/deepspeed.h"
+#include "tensor/derive.h"
 
 static const char EXPERTS[] = "deepspeed_experts.";
 
@@ -197,62 +198,86 @@ static void share_scalar(struct cutter *cutter, const char *state)
     }
 }
 
-static void add_stretch(struct cutter *cutter, struct tensor *tensor, int rank, int64_t position, int64_t first,
-                        int64_t count, uint32_t copy)
+/* The partitions past the number of elements hold only padding, however many a file claims. */
+static int64_t partitions_in_use(const struct cutter *cutter)
+{
+    return min_i64(cutter->buffer->partitions, max_i64(cutter->needed, 1));
+}
+
+static void release_tensor(void *tensor)
+{
+    tensor_release(tensor);
+}
+
+/* Makes one rank's stretch of a state, which at stage 3 is a row. It is a lost shard if the rank has none that fits. */
+static struct tensor *stretch_of(struct cutter *cutter, struct arena *scratch, enum dtype dtype, int rank)
 {
     struct ds *ds = cutter->ds;
     const struct ds_flat *flat = rank < cutter->slice->ranks ? cutter->by_rank[rank] : NULL;
+    struct shape shape = ds->stage3 ? shape_of((int64_t[]){1, cutter->stretch}, 2) : shape_of(&cutter->stretch, 1);
+    struct box held = box_whole(&shape);
     struct source source = {.kind = SOURCE_LOST};
-    if (flat && flat->array.dtype == tensor->dtype && fits(cutter, flat, cutter->stretch)) {
-        source = source_of_array(&flat->array, &ds->saved->arena);
-        source.skip += (uint64_t)position * dtype_size(tensor->dtype);
+    if (flat && flat->array.dtype == dtype && fits(cutter, flat, cutter->stretch)) {
+        source = source_of_array(&flat->array, scratch);
+        held.size[held.ndim - 1] = flat->array.shape.dim[0]; /* A master is saved without its padding. */
     } else {
         source.window.file =
             flat ? flat->file : ds_file(ds, cutter->frozen ? DS_RANK_MODEL : DS_OPTIMIZER, rank, cutter->slice->number);
     }
-    static const int64_t origin[MAX_AXES];
-    vec_push(&tensor->pieces, (struct piece){origin, tensor->shape.dim, first, count,
-                                             ds_global_rank(ds, cutter->slice, rank), copy, source});
-    ds->saved->piece_count++;
+    struct tensor *tensor = arena_new(scratch, struct tensor);
+    tensor_init(tensor, dtype, &shape);
+    arena_defer(scratch, release_tensor, tensor);
+    tensor_add_piece(tensor, scratch, &held, source, ds_global_rank(ds, cutter->slice, rank))->flat_count =
+        volume(held.size, held.ndim);
+    return tensor;
 }
 
-static void cut_parameter(struct cutter *cutter, struct item *item, const struct ds_parameter *parameter,
-                          enum dtype dtype, int64_t copy, int64_t offset)
+/* `all` has the stretches end to end, or at stage 3 one above the other. */
+static struct tensor *parameter_of(const struct cutter *cutter, struct arena *scratch, struct tensor *all,
+                                   int64_t offset, const struct shape *shape)
 {
-    int64_t count = shape_count(&parameter->shape), parts = cutter->buffer->partitions;
+    int64_t count = shape_count(shape);
+    if (!cutter->ds->stage3)
+        return tensor_reshape(scratch, tensor_slice(scratch, all, 0, offset, count, 1), shape);
+    struct tensor *columns = tensor_slice(scratch, all, 1, offset, divide_up(count, cutter->buffer->partitions), 1);
+    struct shape padded = {.ndim = 1, .dim = {shape_count(&columns->shape)}};
+    return tensor_reshape(scratch, tensor_slice(scratch, tensor_reshape(scratch, columns, &padded), 0, 0, count, 1),
+                          shape);
+}
+
+static int store_parameter(struct cutter *cutter, struct item *item, struct tensor *derived, struct error *err)
+{
     if (!item->tensor || cutter->frozen)
-        item->tensor = saved_new_tensor(cutter->ds->saved, dtype, &parameter->shape);
-    struct tensor *tensor = item->tensor;
-    if (tensor->dtype != dtype || !shape_equal(&tensor->shape, &parameter->shape))
-        return;
+        item->tensor = saved_new_tensor(cutter->ds->saved, derived->dtype, &derived->shape);
+    struct tensor *stored = item->tensor;
+    if (stored->dtype != derived->dtype || !shape_equal(&stored->shape, &derived->shape))
+        return 0;
     /* Each pipeline stage that uses a tied layer keeps a replica of its state. */
-    uint32_t replica = tensor->pieces.count ? tensor->pieces.at[tensor->pieces.count - 1].copy + 1 : 0;
-    for (int64_t first = 0, each = divide_up(count, parts), taken; first < count; first += taken) {
-        bool stage3 = cutter->ds->stage3;
-        int64_t partition = stage3 ? first / each : (offset + first) / cutter->stretch;
-        int64_t position = stage3 ? offset : (offset + first) % cutter->stretch;
-        taken = min_i64(stage3 ? each : cutter->stretch - position, count - first);
-        add_stretch(cutter, tensor, rank_of(cutter, copy, partition), position, first, taken, replica);
-    }
+    uint32_t replica = stored->pieces.count ? stored->pieces.at[stored->pieces.count - 1].copy + 1 : 0;
+    return ds_store(cutter->ds, stored, derived, &(struct destination){.copy = replica}, err);
 }
 
-static int cut_state(struct cutter *cutter, const char *state, enum dtype dtype, struct error *err)
+static int cut_state(struct cutter *cutter, const char *state, enum dtype dtype, int64_t copy, struct error *err)
 {
+    struct saved *saved = cutter->ds->saved;
     const struct ds_buffer *buffer = cutter->buffer;
+    __attribute__((cleanup(arena_free))) struct arena scratch = {0};
+    size_t partitions = (size_t)partitions_in_use(cutter);
+    struct tensor **stretches = arena_alloc(&scratch, partitions, sizeof *stretches);
+    for (size_t i = 0; i < partitions; i++)
+        stretches[i] = stretch_of(cutter, &scratch, dtype, rank_of(cutter, copy, (int64_t)i));
+    struct tensor *all = tensor_concat(&scratch, stretches, partitions, 0);
     const char *key = key_of(cutter, state);
-    for (int64_t copy = 0; copy < cutter->copies; copy++) {
-        int64_t offset = 0;
-        for (size_t i = 0; i < buffer->parameters.count; i++) {
-            const struct ds_parameter *parameter = &buffer->parameters.at[i];
-            struct item *item = target_of(cutter, cutter->names[(size_t)copy * buffer->parameters.count + i], state);
-            if (saved_check_size(cutter->ds->saved, (size_t)buffer->partitions, buffer->flats.at[0].file->name, err) <
-                0)
-                return -1;
-            item->key = key;
-            cut_parameter(cutter, item, parameter, dtype, copy, offset);
-            int64_t count = shape_count(&parameter->shape);
-            offset += cutter->ds->stage3 ? divide_up(count, buffer->partitions) : count + parameter->padding;
-        }
+    int64_t offset = 0;
+    for (size_t i = 0; i < buffer->parameters.count; i++) {
+        const struct ds_parameter *parameter = &buffer->parameters.at[i];
+        struct item *item = target_of(cutter, cutter->names[(size_t)copy * buffer->parameters.count + i], state);
+        item->key = key;
+        if (saved_check_size(saved, partitions, buffer->flats.at[0].file->name, err) < 0 ||
+            store_parameter(cutter, item, parameter_of(cutter, &scratch, all, offset, &parameter->shape), err) < 0)
+            return -1;
+        int64_t count = shape_count(&parameter->shape);
+        offset += cutter->ds->stage3 ? divide_up(count, buffer->partitions) : count + parameter->padding;
     }
     return 0;
 }
@@ -287,7 +312,10 @@ static int take_state(struct cutter *cutter, const char *state, bool named, stru
             "the lengths of '%s' do not follow from param_shapes%s, so each rank's is under extra/", state,
             cutter->ds->offloaded ? " (it was offloaded to NVMe, in files whose layout is not recorded)" : "");
     cutter->ds->saved->lost_optimizer |= !cuttable;
-    return cuttable ? cut_state(cutter, state, dtype, err) : 0;
+    for (int64_t copy = 0; cuttable && copy < cutter->copies; copy++)
+        if (cut_state(cutter, state, dtype, copy, err) < 0)
+            return -1;
+    return 0;
 }
 
 /* NULL if the buffer can be cut. */
@@ -311,7 +339,8 @@ static const char *prepare(struct cutter *cutter, const struct map *per_rank)
     if (cutter->copies > 1 && !name_experts(cutter, per_rank))
         return "the files do not say which experts each rank holds";
     measure(cutter);
-    return NULL;
+    struct shape all = {.ndim = 2, .dim = {partitions_in_use(cutter), cutter->stretch}};
+    return shape_is_sane(&all) ? NULL : "its parameters add up to more than any tensor may hold";
 }
 
 static int cut_buffer(struct cutter *cutter, const struct map *per_rank, struct error *err)

@@ -13,6 +13,16 @@ struct item *ds_states(struct ds *ds, struct part *part)
     return saved_child(ds->saved, saved_child(ds->saved, part->root, "optimizer"), "state");
 }
 
+int ds_store(struct ds *ds, struct tensor *stored, struct tensor *derived, const struct destination *destination,
+             struct error *err)
+{
+    struct saved *saved = ds->saved;
+    size_t before = stored->pieces.count, left = MAX_PIECES - min_u64(saved->piece_count, MAX_PIECES);
+    int rc = tensor_resolve(stored, &saved->arena, derived, destination, before + left, err);
+    saved->piece_count += stored->pieces.count - before;
+    return rc;
+}
+
 /* DeepSpeed's default order of axes: pipeline, data, tensor. */
 int ds_global_rank(const struct ds *ds, const struct ds_slice *slice, int rank)
 {
@@ -199,8 +209,8 @@ static int read_all(struct ds *ds, struct error *err)
         claims_settle(saved, ds->slices[rank].part, 1);
     if (ds_cut_buffers(ds, err) < 0)
         return -1;
-    if (ds->tp_degree > 1)
-        ds_join_ranks(ds);
+    if (ds->tp_degree > 1 && ds_join_ranks(ds, err) < 0)
+        return -1;
     if (ds->universal && ds_read_universal(ds, err) < 0)
         return -1;
     struct part *parts[] = {ds->main, ds->model_rest, ds->optimizer_rest, ds->by_rank};

@@ -7,6 +7,7 @@
 
 #include "format/unfold.h"
 #include "format/unit.h"
+#include "tensor/resolve.h"
 
 struct ds_parameter {
     const char *name;
@@ -83,6 +84,9 @@ int ds_global_rank(const struct ds *ds, const struct ds_slice *slice, int rank);
 
 struct item *ds_model(struct ds *ds, struct part *part);
 struct item *ds_states(struct ds *ds, struct part *part);
+/* Adds the pieces of a derived tensor to one that the index will keep. Fails past the limit on pieces. */
+int ds_store(struct ds *ds, struct tensor *stored, struct tensor *derived, const struct destination *destination,
+             struct error *err);
 struct ds_buffer *ds_buffer_at(ds_buffers *buffers, size_t index);
 int ds_read_shapes(struct ds *ds, ds_buffers *buffers, struct value shapes, struct unfolder *unfolder,
                    struct error *err);
@@ -100,5 +104,5 @@ void ds_add_to_group(struct ds *ds, int64_t group, const char *name);
 int ds_read_models(struct ds *ds, struct error *err);
 int ds_read_optimizers(struct ds *ds, struct error *err);
 int ds_cut_buffers(struct ds *ds, struct error *err);
-void ds_join_ranks(struct ds *ds);
+int ds_join_ranks(struct ds *ds, struct error *err);
 int ds_read_universal(struct ds *ds, struct error *err);

@@ -1,12 +1,24 @@
 #include "format/deepspeed/patterns.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
 #include <ctype.h>
+#include <pcre2.h>
 
-enum { MOST_LOOSE = 256, LONGEST_LOOSE = 256, MOST_REPEATS = 8 };
+#include "base/text.h"
+
+/* Real patterns take some hundred steps. The limits keep a pattern that backtracks without end from stalling a read. */
+enum { MOST_REGEXES = 256, LONGEST_REGEX = 1024, MOST_STEPS = 20000, MOST_HEAP_KIB = 1024 };
 
 static const char SPECIAL[] = ".^$*+?()[]{}|";
 
-/* The one name that "^...$" matches, if all between is literal. */
+struct regex {
+    pcre2_code *code;
+    pcre2_match_data *match;
+    pcre2_match_context *limits;
+    const void *meaning;
+};
+
+/* Returns the one name that "^...$" matches if all between is literal, and otherwise NULL. */
 static const char *literal_of(struct arena *arena, const char *pattern)
 {
     char *literal = arena_strdup(arena, pattern), *next = literal;
@@ -21,63 +33,66 @@ static const char *literal_of(struct arena *arena, const char *pattern)
     return text_is(pattern, "$") ? literal : NULL;
 }
 
-/* To POSIX. Counted repeats and back-references are refused: they can make matching take for ever. */
-static bool translate(const char *pattern, struct buffer *out)
+/* Both Python and PCRE2 accept a repeat without a minimum and a POSIX class, but they mean different things. */
+static bool means_the_same(const char *pattern)
 {
-    int repeats = 0;
-    bool in_class = false;
-    buffer_puts(out, "^(");
-    for (; *pattern; pattern++) {
-        if (*pattern == '{' || text_after(pattern, "(?") || (*pattern == '\\' && in_class) ||
-            (repeats += *pattern == '+') > MOST_REPEATS)
-            return false;
-        in_class = *pattern == '[' || (in_class && *pattern != ']');
-        if (*pattern != '\\')
-            buffer_char(out, *pattern);
-        else if (*++pattern == 'd' || *pattern == 'w')
-            buffer_puts(out, *pattern == 'd' ? "[0-9]" : "[A-Za-z0-9_]");
-        else if (*pattern && !isalnum((unsigned char)*pattern))
-            buffer_printf(out, strchr(SPECIAL, *pattern) || *pattern == '\\' ? "\\%c" : "%c", *pattern);
-        else
-            return false;
-    }
-    buffer_char(out, ')');
+    return !strstr(pattern, "{,") && !strstr(pattern, "[:");
+}
+
+static bool add_regex(struct patterns *patterns, const char *pattern, const void *meaning)
+{
+    if (patterns->regexes.count == MOST_REGEXES || strlen(pattern) > LONGEST_REGEX || !means_the_same(pattern))
+        return false;
+    int error;
+    PCRE2_SIZE error_offset;
+    struct regex *regex = arena_new(&patterns->arena, struct regex);
+    *regex = (struct regex){
+        .code = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED,
+                              PCRE2_ANCHORED | PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &error, &error_offset,
+                              NULL),
+        .match = pcre2_match_data_create(1, NULL),
+        .limits = pcre2_match_context_create(NULL),
+        .meaning = meaning,
+    };
+    vec_push(&patterns->regexes, regex);
+    if (!regex->code || !regex->match || !regex->limits)
+        return false;
+    pcre2_set_match_limit(regex->limits, MOST_STEPS);
+    pcre2_set_heap_limit(regex->limits, MOST_HEAP_KIB);
     return true;
 }
 
 void patterns_add(struct patterns *patterns, const char *pattern, const void *meaning)
 {
     const char *literal = pattern ? literal_of(&patterns->arena, pattern) : NULL;
-    if (literal) {
-        if (!map_get(&patterns->exact, literal))
-            map_put(&patterns->exact, literal, meaning);
-        return;
-    }
-    struct buffer posix = {0};
-    struct loose_pattern *loose = arena_new(&patterns->arena, struct loose_pattern);
-    loose->meaning = meaning;
-    if (pattern && patterns->loose.count < MOST_LOOSE && strlen(pattern) <= LONGEST_LOOSE &&
-        translate(pattern, &posix) && regcomp(&loose->regex, buffer_text(&posix), REG_EXTENDED | REG_NOSUB) == 0)
-        vec_push(&patterns->loose, loose);
-    else
-        patterns->unreadable = true;
-    buffer_free(&posix);
+    if (!literal)
+        patterns->unreadable |= !pattern || !add_regex(patterns, pattern, meaning);
+    else if (!map_get(&patterns->literals, literal))
+        map_put(&patterns->literals, literal, meaning);
 }
 
-const void *patterns_match(const struct patterns *patterns, const char *name)
+const void *patterns_match(struct patterns *patterns, const char *name)
 {
-    const void *meaning = map_get(&patterns->exact, name);
-    vec_each (loose, &patterns->loose)
-        if (!meaning && regexec(&(*loose)->regex, name, 0, NULL, 0) == 0)
-            meaning = (*loose)->meaning;
+    const void *meaning = map_get(&patterns->literals, name);
+    for (size_t i = 0; !meaning && !patterns->unreadable && i < patterns->regexes.count; i++) {
+        const struct regex *regex = patterns->regexes.at[i];
+        int rc = pcre2_match(regex->code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, regex->match, regex->limits);
+        if (rc >= 0)
+            meaning = regex->meaning;
+        else if (rc != PCRE2_ERROR_NOMATCH)
+            patterns->unreadable = true;
+    }
     return meaning;
 }
 
 void patterns_free(struct patterns *patterns)
 {
-    vec_each (loose, &patterns->loose)
-        regfree(&(*loose)->regex);
-    vec_free(&patterns->loose);
-    map_free(&patterns->exact);
+    vec_each (regex, &patterns->regexes) {
+        pcre2_code_free((*regex)->code);
+        pcre2_match_data_free((*regex)->match);
+        pcre2_match_context_free((*regex)->limits);
+    }
+    vec_free(&patterns->regexes);
+    map_free(&patterns->literals);
     arena_free(&patterns->arena);
 }

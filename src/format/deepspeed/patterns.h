@@ -1,23 +1,22 @@
-/* Finds which of a list of Python regular expressions matches a parameter's name. */
+/* Finds which of a list of Python regular expressions matches a parameter's name, as re.match would. */
 #pragma once
 
-#include <regex.h>
+#include <stdbool.h>
 
+#include "base/arena.h"
 #include "base/map.h"
-#include "base/text.h"
 
-/* All zeros is an empty list. */
+/* All zeros is an empty list. It is not for several threads at once. */
 struct patterns {
-    struct map exact; /* AutoTP writes one escaped name for each parameter */
-    VEC(struct loose_pattern {
-        regex_t regex;
-        const void *meaning;
-    } *) loose;
+    struct map literals; /* AutoTP writes one escaped name for each parameter, so these are looked up. */
+    VEC(struct regex *) regexes;
     struct arena arena;
-    bool unreadable; /* some pattern uses more than is understood, so no answer can be trusted */
+    bool unreadable; /* A pattern is not understood, or took too long, so no answer can be trusted. */
 };
 
+/* A NULL pattern makes the list unreadable. */
 void patterns_add(struct patterns *patterns, const char *pattern, const void *meaning);
-/* The meaning of the first that matches at the start of the name, or NULL. */
-const void *patterns_match(const struct patterns *patterns, const char *name);
+/* Returns the meaning of the first pattern that matches at the start of the name, or NULL. A literal name goes before
+ * any other pattern. The caller looks at `unreadable` afterwards. */
+const void *patterns_match(struct patterns *patterns, const char *name);
 void patterns_free(struct patterns *patterns);

@@ -1,8 +1,9 @@
 #include "format/deepspeed/plan.h"
 
 #include "base/checked.h"
+#include "tensor/derive.h"
 
-enum { MOST_MOVES = 1 << 16, MOST_SUB_PARTS = 1024, AFFINE_VERSION = 1 };
+enum { MOST_PARTS = 1 << 16, MOST_SUB_PARTS = 1024, AFFINE_VERSION = 1 };
 
 static const char *const LISTS[RULE_COUNT] = {
     [RULE_UNSUPPORTED] = "autotp_unsupported_parameter_patterns",
@@ -19,7 +20,7 @@ struct sub_parts {
 
 void rules_read(struct rules *rules, const json_t *info)
 {
-    *rules = (struct rules){info};
+    *rules = (struct rules){.info = info};
     const json_t *affine = json_object_get(info, "affine_map"), *member, *pattern;
     const char *key;
     size_t i, k;
@@ -54,13 +55,19 @@ void rules_free(struct rules *rules)
         patterns_free(&rules->patterns[rule]);
 }
 
-static bool plan_replicas(const struct shape *locals, int ranks, struct plan *plan)
+void plan_free(struct plan *plan)
 {
-    plan->whole = locals[0];
+    vec_free(&plan->parts);
+    arena_free(&plan->arena);
+}
+
+static bool plan_replicas(struct tensor **shards, int ranks, struct plan *plan)
+{
+    plan->whole = shards[0]->shape;
     for (int rank = 0; rank < ranks; rank++) {
-        if (!shape_equal(&locals[rank], &plan->whole))
+        if (!shape_equal(&shards[rank]->shape, &plan->whole))
             return false;
-        vec_push(&plan->moves, (struct move){rank, rank, box_whole(&plan->whole)});
+        vec_push(&plan->parts, (struct plan_part){.tensor = shards[rank], .destination.copy = (uint32_t)rank});
     }
     return true;
 }
@@ -79,38 +86,45 @@ static int64_t width_of(const struct sub_parts *parts, int64_t count, int64_t su
     return local % count ? -1 : local / count;
 }
 
-/* The whole is sub-parameter 0 of all ranks, then sub-parameter 1, and so on. */
-static bool plan_cut(const struct shape *locals, int ranks, int64_t axis, int64_t count, const struct sub_parts *parts,
-                     struct plan *plan)
+static bool can_concat(struct tensor **shards, int ranks, int axis)
 {
-    if (axis < 0 || axis >= locals[0].ndim || count < 1 || count > MOST_SUB_PARTS)
-        return false;
-    int64_t *taken = xcalloc((size_t)ranks, sizeof *taken);
-    bool good = true;
-    plan->whole = locals[0];
-    plan->whole.dim[axis] = 0;
-    for (int64_t sub = 0; sub < count; sub++) {
-        for (int rank = 0; good && rank < ranks; rank++) {
-            struct move move = {rank, 0, box_whole(&locals[rank])};
-            struct shape across = locals[rank];
-            int64_t width = width_of(parts, count, sub, rank, ranks, (int)axis, across.dim[axis]),
-                    left = across.dim[axis] - taken[rank];
-            across.dim[axis] = plan->whole.dim[axis];
-            good =
-                shape_equal(&across, &plan->whole) && width >= 0 && (sub + 1 < count ? width <= left : width == left);
-            move.from.start[axis] = taken[rank];
-            move.from.size[axis] = width;
-            move.to[axis] = plan->whole.dim[axis];
-            taken[rank] += good ? width : 0;
-            plan->whole.dim[axis] += good ? width : 0;
-            vec_push(&plan->moves, move);
-        }
+    struct shape whole = shards[0]->shape;
+    for (int rank = 1; rank < ranks; rank++) {
+        struct shape across = shards[rank]->shape;
+        int64_t width = across.dim[axis];
+        across.dim[axis] = whole.dim[axis];
+        if (!shape_equal(&across, &whole))
+            return false;
+        whole.dim[axis] += width;
     }
-    free(taken);
-    return good;
+    return shape_is_sane(&whole);
 }
 
-static bool plan_sub_parts(const struct sub_parts *parts, const struct shape *locals, int ranks, struct plan *plan)
+/* The whole is sub-parameter 0 of all ranks, then sub-parameter 1, and so on. Returns NULL if the shards do not fit. */
+static struct tensor *join_cut(struct arena *arena, struct tensor **shards, int ranks, int64_t axis, int64_t count,
+                               const struct sub_parts *parts)
+{
+    if (axis < 0 || axis >= shards[0]->shape.ndim || count < 1 || count > MOST_SUB_PARTS ||
+        count * ranks > MOST_PARTS || !can_concat(shards, ranks, (int)axis))
+        return NULL;
+    struct tensor **slices = arena_alloc(arena, (size_t)(count * ranks), sizeof *slices);
+    for (int rank = 0; rank < ranks; rank++) {
+        int64_t taken = 0, length = shards[rank]->shape.dim[axis];
+        for (int64_t sub = 0; sub < count; sub++) {
+            int64_t width = width_of(parts, count, sub, rank, ranks, (int)axis, length);
+            if (width < 0 || width > length - taken)
+                return NULL;
+            slices[sub * ranks + rank] = tensor_slice(arena, shards[rank], (int)axis, taken, width, 1);
+            taken += width;
+        }
+        if (taken != length)
+            return NULL;
+    }
+    return tensor_concat(arena, slices, (size_t)(count * ranks), (int)axis);
+}
+
+static struct tensor *join_sub_parts(struct arena *arena, struct tensor **shards, int ranks,
+                                     const struct sub_parts *parts)
 {
     const json_t *shape = json_object_get(parts->spec, "shape");
     int64_t axis = json_integer_value(json_object_get(parts->spec, "partition_dim"));
@@ -118,17 +132,19 @@ static bool plan_sub_parts(const struct sub_parts *parts, const struct shape *lo
     int64_t count = parts->widths          ? (int64_t)json_array_size(parts->widths)
                     : json_is_array(sizes) ? (int64_t)json_array_size(sizes)
                                            : json_integer_value(sizes);
-    bool own_axes =
-        json_array_size(shape) == (size_t)locals[0].ndim || axis == 0; /* else it speaks of a reshaped tensor */
-    return own_axes && plan_cut(locals, ranks, axis, count, parts, plan);
+    /* A shape with another number of axes speaks of a reshaped tensor, which shares only its first axis. */
+    if (json_array_size(shape) != (size_t)shards[0]->shape.ndim && axis != 0)
+        return NULL;
+    return join_cut(arena, shards, ranks, axis, count, parts);
 }
 
 /* A strided block of the whole tensor, and the same block in a rank's shard. */
 struct affine {
     int ndim, axis[MAX_AXES]; /* the tensor's axis that each of the block's runs along, or -1 */
     int64_t size[MAX_AXES], whole_strides[MAX_AXES], shard_strides[MAX_AXES];
-    const struct shape *shard;
-    struct move move;
+    struct tensor *shard;
+    struct box box; /* The extent on the tensor's axes. */
+    uint32_t copy;
 };
 
 static bool add_affine_boxes(const struct affine *block, int dim, int64_t in_whole, int64_t in_shard, struct plan *plan)
@@ -142,16 +158,20 @@ static bool add_affine_boxes(const struct affine *block, int dim, int64_t in_who
                 return false;
         return true;
     }
-    struct move move = block->move;
-    struct box whole = box_whole(&plan->whole), shard = box_whole(block->shard);
-    if (plan->moves.count == MOST_MOVES || in_whole >= shape_count(&plan->whole) ||
-        in_shard >= shape_count(block->shard))
+    struct box whole = box_whole(&plan->whole), shard = box_whole(&block->shard->shape), from = block->box;
+    if (plan->parts.count == MOST_PARTS || in_whole >= shape_count(&plan->whole) ||
+        in_shard >= shape_count(&block->shard->shape))
         return false;
-    box_locate(&whole, in_whole, move.to);
-    box_locate(&shard, in_shard, move.from.start);
-    vec_push(&plan->moves, move);
-    struct box target = box_of(move.to, move.from.size, whole.ndim);
-    return box_fits(&move.from, block->shard) && box_fits(&target, &plan->whole);
+    struct plan_part part = {.tensor = block->shard, .destination.copy = block->copy};
+    box_locate(&whole, in_whole, part.destination.start);
+    box_locate(&shard, in_shard, from.start);
+    struct box to = box_of(part.destination.start, from.size, whole.ndim);
+    if (!box_fits(&from, &block->shard->shape) || !box_fits(&to, &plan->whole))
+        return false;
+    for (int axis = 0; axis < from.ndim; axis++)
+        part.tensor = tensor_slice(&plan->arena, part.tensor, axis, from.start[axis], from.size[axis], 1);
+    vec_push(&plan->parts, part);
+    return true;
 }
 
 static bool read_side(const json_t *side, int ndim, int64_t *offset, int64_t *strides)
@@ -164,9 +184,10 @@ static bool read_side(const json_t *side, int ndim, int64_t *offset, int64_t *st
     return good;
 }
 
-static bool plan_affine_piece(const json_t *piece, int rank, const struct shape *shard, struct plan *plan)
+static bool plan_affine_piece(const json_t *piece, int rank, struct tensor *tensor, struct plan *plan)
 {
-    struct affine block = {.shard = shard, .move = {rank, 0, box_whole(shard)}};
+    const struct shape *shard = &tensor->shape;
+    struct affine block = {.shard = tensor, .box = box_whole(shard)};
     int64_t in_whole, in_shard, whole_strides[MAX_AXES], shard_strides[MAX_AXES];
     block.ndim = json_to_counts(json_object_get(piece, "shape"), block.size, MAX_AXES);
     struct shape size = shape_of(block.size, block.ndim);
@@ -178,25 +199,25 @@ static bool plan_affine_piece(const json_t *piece, int rank, const struct shape 
         return true;
     const json_t *holders = json_object_get(piece, "locations");
     for (size_t i = 0; i < json_array_size(holders); i++)
-        block.move.copy += json_integer_value(json_array_get(holders, i)) < rank;
+        block.copy += json_integer_value(json_array_get(holders, i)) < rank;
     contiguous_strides(plan->whole.dim, shard->ndim, whole_strides);
     contiguous_strides(shard->dim, shard->ndim, shard_strides);
     for (int axis = 0; axis < shard->ndim; axis++)
-        block.move.from.size[axis] = 1;
+        block.box.size[axis] = 1;
     for (int dim = 0; dim < block.ndim; dim++) {
         block.axis[dim] = -1;
         for (int axis = shard->ndim - 1; axis >= 0 && block.axis[dim] < 0; axis--) {
-            if (block.move.from.size[axis] == 1 && block.size[dim] <= shard->dim[axis] &&
+            if (block.box.size[axis] == 1 && block.size[dim] <= shard->dim[axis] &&
                 whole_strides[axis] == block.whole_strides[dim] && shard_strides[axis] == block.shard_strides[dim]) {
                 block.axis[dim] = axis;
-                block.move.from.size[axis] = block.size[dim];
+                block.box.size[axis] = block.size[dim];
             }
         }
     }
     return add_affine_boxes(&block, 0, in_whole, in_shard, plan);
 }
 
-static bool plan_affine(const json_t *map, const struct shape *locals, int ranks, struct plan *plan)
+static bool plan_affine(const json_t *map, struct tensor **shards, int ranks, struct plan *plan)
 {
     plan->whole.ndim = json_to_counts(json_object_get(map, "logical_shape"), plan->whole.dim, MAX_AXES);
     bool good = shape_is_sane(&plan->whole);
@@ -207,34 +228,40 @@ static bool plan_affine(const json_t *map, const struct shape *locals, int ranks
         size_t i;
         free(number);
         shard.ndim = json_to_counts(json_object_get(entry, "shard_shape"), shard.dim, MAX_AXES);
-        good = shard.ndim == plan->whole.ndim && shape_equal(&shard, &locals[rank]);
+        good = shard.ndim == plan->whole.ndim && shape_equal(&shard, &shards[rank]->shape);
         json_array_foreach (json_object_get(entry, "pieces"), i, piece)
-            good = good && plan_affine_piece(piece, rank, &locals[rank], plan);
+            good = good && plan_affine_piece(piece, rank, shards[rank], plan);
     }
     return good;
 }
 
-bool rules_plan(const struct rules *rules, const char *name, const struct shape *locals, int ranks, bool replicated,
+bool rules_plan(struct rules *rules, const char *name, struct tensor **shards, int ranks, bool replicated,
                 struct plan *plan)
 {
     const void *match[RULE_COUNT];
     *plan = (struct plan){0};
-    for (int rule = 0; rule < RULE_COUNT; rule++)
+    for (int rule = 0; rule < RULE_COUNT; rule++) {
         match[rule] = patterns_match(&rules->patterns[rule], name);
+        rules->usable &= !rules->patterns[rule].unreadable;
+    }
     if (!rules->usable)
         return false;
     if (replicated || (match[RULE_REPLICATED] && !match[RULE_AFFINE]))
-        return plan_replicas(locals, ranks, plan);
+        return plan_replicas(shards, ranks, plan);
     if (match[RULE_AFFINE])
-        return plan_affine(match[RULE_AFFINE], locals, ranks, plan);
+        return plan_affine(match[RULE_AFFINE], shards, ranks, plan);
     if (match[RULE_UNSUPPORTED] || match[RULE_AVERAGED])
         return false;
-    bool good = match[RULE_SUB_PARTS] && !match[RULE_TWO_PARTS]
-                    ? plan_sub_parts(match[RULE_SUB_PARTS], locals, ranks, plan)
-                    : plan_cut(locals, ranks, match[RULE_ROWS] && !match[RULE_TWO_PARTS], match[RULE_TWO_PARTS] ? 2 : 1,
-                               NULL, plan);
+    struct arena *arena = &plan->arena;
+    struct tensor *whole = match[RULE_TWO_PARTS]   ? join_cut(arena, shards, ranks, 0, 2, NULL)
+                           : match[RULE_SUB_PARTS] ? join_sub_parts(arena, shards, ranks, match[RULE_SUB_PARTS])
+                                                   : join_cut(arena, shards, ranks, match[RULE_ROWS] ? 1 : 0, 1, NULL);
+    if (!whole)
+        return false;
     int64_t words = json_integer_value(json_object_get(rules->info, "original_vocab_size"));
-    if (good && match[RULE_VOCABULARY] && words > 0) /* the rest is padding */
-        plan->whole.dim[0] = min_i64(plan->whole.dim[0], words);
-    return good && shape_is_sane(&plan->whole);
+    if (match[RULE_VOCABULARY] && words > 0) /* The other rows are padding. */
+        whole = tensor_slice(arena, whole, 0, 0, min_i64(whole->shape.dim[0], words), 1);
+    plan->whole = whole->shape;
+    vec_push(&plan->parts, (struct plan_part){.tensor = whole});
+    return true;
 }

@@ -1,10 +1,10 @@
-/* Reads universal_checkpoint_info, the only record of how tensor parallelism cut each parameter, into a plan for
- * putting the parameter together: which box of which rank's tensor goes where. */
+/* Reads universal_checkpoint_info, the only record of how tensor parallelism cut each parameter, and puts the ranks'
+ * tensors together as it says. */
 #pragma once
 
 #include "base/json.h"
-#include "base/shape.h"
 #include "format/deepspeed/patterns.h"
+#include "tensor/resolve.h"
 
 enum rule {
     RULE_AFFINE,
@@ -24,21 +24,24 @@ struct rules {
     bool usable;
 };
 
-struct move {
-    int rank, copy;
-    struct box from;
-    int64_t to[MAX_AXES];
+/* A tensor that is derived from the ranks' tensors, and where it lies in the whole. */
+struct plan_part {
+    struct tensor *tensor;
+    struct destination destination;
 };
 
+/* A parameter is one part, unless the ranks hold replicas or an affine map describes it block by block. */
 struct plan {
     struct shape whole;
-    VEC(struct move) moves;
+    VEC(struct plan_part) parts;
+    struct arena arena; /* It holds the derived tensors. */
 };
 
 void rules_read(struct rules *rules, const json_t *info);
 void rules_free(struct rules *rules);
 
-/* `locals` has each rank's shape. A tensor that is `replicated` needs no rule. False if the record does not
- * determine the cut. The caller frees plan->moves in either case. */
-bool rules_plan(const struct rules *rules, const char *name, const struct shape *locals, int ranks, bool replicated,
+/* `shards` has each rank's tensor, and all have one dtype. A tensor that is `replicated` needs no rule. Returns false
+ * if the record does not determine the cut. The plan needs freeing in either case. */
+bool rules_plan(struct rules *rules, const char *name, struct tensor **shards, int ranks, bool replicated,
                 struct plan *plan);
+void plan_free(struct plan *plan);

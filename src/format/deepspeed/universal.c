@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "format/claims.h"
 #include "format/deepspeed/deepspeed.h"
+#include "tensor/derive.h"
 
 struct universal {
     struct ds *ds;
@@ -26,13 +27,15 @@ static int use_state(void *context, size_t index, struct unfolder *unfolder, str
         return -1;
     }
     const struct shape *shape = universal->ds->tp_degree == 1 ? map_get(&universal->trained, item->parent->name) : NULL;
-    if (shape && array.shape.ndim == 1 && array.shape.dim[0] == shape_count(shape) && array.strides[0] <= 1 &&
-        (array.strides[0] == 1 || shape_count(shape) <= 1) && !text_is(item->name, "step")) {
-        array.shape = *shape;
-        contiguous_strides(shape->dim, shape->ndim, array.strides);
+    struct tensor *stored = saved_tensor_of(unfolder->saved, &array, 0);
+    if (!shape || array.shape.ndim != 1 || array.shape.dim[0] != shape_count(shape) ||
+        shape_equal(shape, &array.shape) || text_is(item->name, "step")) {
+        item->tensor = stored;
+        return 0;
     }
-    item->tensor = saved_tensor_of(unfolder->saved, &array, 0);
-    return 0;
+    item->tensor = saved_new_tensor(unfolder->saved, array.dtype, shape);
+    return ds_store(universal->ds, item->tensor, tensor_reshape(&unfolder->saved->arena, stored, shape),
+                    &(struct destination){0}, err);
 }
 
 static int use_summary(void *context, size_t index, struct unfolder *unfolder, struct error *err)
