@@ -27,7 +27,7 @@ struct bad_bytes {
 };
 
 struct checker {
-    struct catalog *catalog;
+    const struct model *model;
     struct progress *progress;
     VEC(struct subject) subjects;
     struct scratch scratch;
@@ -230,16 +230,16 @@ static int check_file(void *context, size_t index, size_t worker, struct error *
 {
     (void)unused;
     struct checker *checker = context;
-    const struct catalog *catalog = checker->catalog;
+    const struct provenance *from = checker->model->from;
     char *block = scratch_for(&checker->scratch, worker, 2);
-    if (index >= catalog->files.files.count) {
-        const struct dcp_key *key = &catalog->dcp_keys.at[index - catalog->files.files.count];
+    if (index >= from->files->files.count) {
+        const struct flat_key *key = &from->keys.at[index - from->files->files.count];
         if (key->bytes.window.file)
             check_zip(checker, &key->bytes,
                       (struct finding){PROBLEM_DAMAGE, key->key, NULL, key->bytes.window.file->name, -1}, block);
         return 0;
     }
-    struct file *file = catalog->files.files.at[index];
+    struct file *file = from->files->files.at[index];
     if (text_has_suffix(file->name, ".safetensors"))
         check_tail(checker, file, block);
     else if (!text_has_suffix(file->name, ".distcp"))
@@ -278,8 +278,12 @@ static void list_subjects(struct checker *checker)
 {
     struct map seen = {0};
     struct error err;
-    vec_each (entry, &checker->catalog->entries) {
-        if (!entry->tensor || map_get_in(&seen, entry->tensor, ""))
+    entry_list entries = {0};
+    model_entries(checker->model, &entries);
+    /* A weight that stands for a master shares its tensor, which is then checked as the state. */
+    vec_each (each, &entries) {
+        const struct entry *entry = *each;
+        if (!entry->tensor || entry->is_master || map_get_in(&seen, entry->tensor, ""))
             continue;
         map_put_in(&seen, entry->tensor, "", entry);
         if (tensor_pieces(entry->tensor, &err) < 0)
@@ -292,6 +296,7 @@ static void list_subjects(struct checker *checker)
         }
     }
     map_free(&seen);
+    vec_free(&entries);
 }
 
 static int compare_findings(const void *left, const void *right)
@@ -315,7 +320,8 @@ static void add_known_problem(void *context, const struct problem *problem)
     struct checker *checker = known->checker;
     if (problem->kind == PROBLEM_UNREADABLE && map_get(&known->damaged_paths, problem->path))
         return;
-    const struct file *file = problem->file ? map_get(&checker->catalog->files.files_by_name, problem->file) : NULL;
+    const struct file *file =
+        problem->file ? map_get(&checker->model->from->files->files_by_name, problem->file) : NULL;
     struct finding finding = {
         .severity = problem->severity,
         .path = arena_strdup(&checker->findings->arena, problem->path),
@@ -335,18 +341,18 @@ static void add_known_problems(struct checker *checker)
     vec_each (finding, &checker->findings->list)
         if (finding->path && finding->severity == PROBLEM_DAMAGE)
             map_put(&known.damaged_paths, finding->path, checker);
-    problems_each(&checker->catalog->problems, add_known_problem, &known);
+    problems_each(checker->model->from->problems, add_known_problem, &known);
     map_free(&known.damaged_paths);
 }
 
-void check_catalog(struct catalog *catalog, struct findings *findings, struct progress *progress)
+void check_model(const struct model *model, struct findings *findings, struct progress *progress)
 {
-    struct checker checker = {catalog, progress, .findings = findings};
+    struct checker checker = {.model = model, .progress = progress, .findings = findings};
     struct error unused;
     lock_init(&checker.lock, LOCK_FINDINGS);
     list_subjects(&checker);
     storage_for(checker.subjects.count, check_piece, &checker, &unused);
-    storage_for(catalog->files.files.count + catalog->dcp_keys.count, check_file, &checker, &unused);
+    storage_for(model->from->files->files.count + model->from->keys.count, check_file, &checker, &unused);
     blame_bad_bytes(&checker);
     add_known_problems(&checker);
     vec_sort(&findings->list, compare_findings);

@@ -1,7 +1,8 @@
 /* Reads all that was saved, piece by piece, and says what is wrong with it and where. */
 #pragma once
 
-#include "catalog/catalog.h"
+#include "base/threads.h"
+#include "model/model.h"
 
 struct finding {
     enum severity severity;
@@ -15,5 +16,6 @@ struct findings {
     struct arena arena;
 };
 
-void check_catalog(struct catalog *catalog, struct findings *findings, struct progress *progress);
+/* The model must be one that no edit has touched. */
+void check_model(const struct model *model, struct findings *findings, struct progress *progress);
 void findings_free(struct findings *findings);

@@ -1,7 +1,7 @@
 /* How far pairs of tensors of equal shape differ. The dtypes may differ. NaN equals NaN. */
 #pragma once
 
-#include "catalog/entry.h"
+#include "model/entry.h"
 
 struct tolerance {
     double relative, absolute; /* close means |a - b| <= absolute + relative * |b|, as in torch.allclose */

@@ -1,7 +1,7 @@
 /* The statistics of many tensors. */
 #pragma once
 
-#include "catalog/entry.h"
+#include "model/entry.h"
 #include "tensor/stats.h"
 
 struct measurement {

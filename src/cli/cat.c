@@ -28,18 +28,18 @@ static int run(struct invocation *call, struct error *err)
     const char *path = call->operands.at[1];
     struct tree *tree = open_tree(call, call->operands.at[0], err);
     struct node node = {0};
-    int rc = tree ? open_path(tree, path, &node, err) : -1;
+    int rc = tree ? open_path(call, tree, path, &node, err) : -1;
     if (rc == 0 && node.type != NODE_FILE)
         rc = fail(err, EISDIR, "%s: is a folder; `ckptfs export` writes one to disk, and `ckptfs ls` lists tensors",
                   path);
-    if (rc == 0 && isatty(STDOUT_FILENO) && node.slot &&
-        (node.slot->kind == SLOT_TENSOR || (node_is_export(&node) && !text_has_suffix(path, ".json"))))
+    if (rc == 0 && isatty(STDOUT_FILENO) &&
+        (node.kind == KIND_TENSOR || (node_is_export(&node) && !text_has_suffix(path, ".json"))))
         rc = fail(err, EINVAL, "%s: is binary, and standard output is a terminal; send it to a file or a pipe", path);
     if (rc == 0) {
         struct reader *reader = reader_open(&node, path, false);
         rc = write_out(reader, err);
-        for (size_t i = 0; rc == 0 && node_is_export(&reader->node) && i < reader->node.slot->export->notes.count; i++)
-            say("%s: %s", path, reader->node.slot->export->notes.at[i]);
+        for (size_t i = 0; rc == 0 && node_is_export(&reader->node) && i < node_export(&reader->node)->notes.count; i++)
+            say("%s: %s", path, node_export(&reader->node)->notes.at[i]);
         reader_drop(reader);
     }
     node_release(&node);
@@ -52,7 +52,7 @@ const struct command COMMAND_CAT = {
     "CKPT PATH",
     2,
     2,
-    0,
+    TAKES_CAT,
     run,
     "write any file of the tree to standard output",
     "Writes the file that a mount of CKPT would have at PATH.",

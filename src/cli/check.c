@@ -18,7 +18,7 @@ static int run(struct invocation *call, struct error *err)
     if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
     meter_start(&meter, "checking");
-    check_catalog(opened.scene->checkpoint->catalog, &findings, &meter.progress);
+    check_model(opened.model->saved, &findings, &meter.progress);
     meter_stop(&meter);
     vec_each (finding, &findings.list) {
         failed |= finding->severity == PROBLEM_DAMAGE;

@@ -3,6 +3,8 @@
 
 #include "base/lock.h"
 #include "fuse/mount.h"
+#include "tree/describe.h"
+#include "tree/glob_set.h"
 
 enum { EXIT_FOUND = 1, EXIT_TROUBLE = 2 };
 
@@ -15,6 +17,8 @@ enum {
     TAKES_PRIME = 16,
     TAKES_STATS = 32,
     TAKES_DIFF = 64,
+    TAKES_VIEW = 128,
+    TAKES_CAT = 256,
 };
 
 struct invocation {
@@ -22,12 +26,13 @@ struct invocation {
     strings operands;
     struct settings settings;
     struct mount_options mount;
-    const char *like, *sort, *part;
-    bool json, foreground, missing, link, all, dry_run, help;
+    const char *like, *as, *sort, *part;
+    bool json, foreground, missing, tree, link, all, dry_run, help;
     int64_t top;
     double rtol, atol;
     json_t *group_options;
-    struct catalog *like_catalog;
+    struct index *like_index;
+    struct glob_set globs; /* the operands that are globs */
     struct arena arena;
 };
 
@@ -52,38 +57,35 @@ void invocation_free(struct invocation *call);
 /* Also opens --like. NULL on failure. */
 struct tree *open_tree(struct invocation *call, const char *path, struct error *err);
 
-/* Resolves a path that the user typed. */
-int open_path(struct tree *tree, const char *path, struct node *node, struct error *err);
+/* Resolves a path that the user typed, within the view of --as if there is one. */
+int open_path(struct invocation *call, struct tree *tree, const char *path, struct node *node, struct error *err);
 
-/* One checkpoint, not a run of them. */
+/* One checkpoint, not a run of them, seen through --as. */
 struct opened {
     struct tree *tree;
-    struct scene *scene;
+    struct node root;
+    const struct model *model;
 };
+
 int open_checkpoint(struct invocation *call, const char *path, struct opened *opened, struct error *err);
 void close_checkpoint(struct opened *opened);
-
-/* The operands from `first` on, as globs: a file's suffix or a folder's slash at the end of one does no harm. */
-struct selection {
-    strings globs;
-};
-void selection_make(struct invocation *call, size_t first, struct selection *selection);
-bool selection_has(const struct selection *selection, const char *path);
+/* Takes as the call's globs the operands from `first` on. */
+const struct glob_set *select_operands(struct invocation *call, size_t first);
+/* Opens the first operand, and fails if one of the others, as a glob, matches nothing in it. */
+int open_selected(struct invocation *call, struct opened *opened, struct error *err);
 /* EXIT_TROUBLE, after saying why, if everything is selected and damage has taken some of it; else 0. */
-int selection_status(struct invocation *call, const struct selection *selection, const struct snapshot *snapshot);
-/* Fails, suggesting the nearest path, if some glob matches nothing in any of the snapshots. */
-int selection_check(struct invocation *call, size_t first, const struct snapshot *a, const struct snapshot *b,
-                    struct error *err);
-/* The selected tensors that are there, in natural order. */
-typedef VEC(const struct entry *) entry_list;
-void select_tensors(const struct selection *selection, const struct snapshot *snapshot, entry_list *list);
+int selection_status(struct invocation *call, const struct model *model);
 
 /* output.c */
 void say(const char *format, ...) PRINTF_LIKE(1);  /* a line on standard error, safe for a terminal */
 int print(struct buffer *text, struct error *err); /* and frees it */
 int print_table(const struct invocation *call, struct table *table, struct error *err); /* likewise */
-/* Says what problems.txt would, from its line `first` on. */
-void say_problems(struct scene *scene, size_t first);
+/* Says the lines of the checkpoint's problems.txt from line `first` on. */
+void say_problems(const struct node *node, size_t first);
+/* Says what a view has to tell, such as that a term matches nothing. */
+void say_view_notes(const struct node *node);
+/* Says so if some of the model's values come from the overlay. */
+void say_overlay(const struct model *model);
 
 /* Shows progress on a terminal between the two. */
 struct meter {

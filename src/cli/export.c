@@ -37,8 +37,8 @@ static int copy(struct invocation *call, struct node *node, struct copy_options 
     static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
     if (node_enter(node, err) < 0)
         return -1;
-    struct scene *scene = node->scene ? scene_hold(node->scene) : NULL;
-    size_t known = scene ? problems_count(&scene->checkpoint->catalog->problems) : 0;
+    struct node source = node_copy(node);
+    size_t known = source.subtree ? problems_count(node_model(&source)->from->problems) : 0;
     meter_start(&meter, "exporting");
     for (size_t i = 0; i < COUNT_OF(signals); i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = cancel, .sa_flags = SA_RESTART | (int)SA_RESETHAND},
@@ -46,8 +46,11 @@ static int copy(struct invocation *call, struct node *node, struct copy_options 
     options->progress = &meter.progress;
     int rc = tree_copy(node, call->operands.at[1], call->operands.at[2], options, err);
     meter_stop(&meter);
-    if (rc >= 0 && scene && options->part == 0)
-        say_problems(scene, known);
+    if (rc >= 0 && source.subtree && options->part == 0) {
+        say_problems(&source, known);
+        say_view_notes(&source);
+        say_overlay(node_model(&source));
+    }
     if (rc == 0)
         say("part %lld of %lld is written; %s appears when all are", (long long)options->part,
             (long long)options->parts, call->operands.at[2]);
@@ -55,7 +58,7 @@ static int copy(struct invocation *call, struct node *node, struct copy_options 
         say("other parts for %s were written from another checkpoint, PATH, N or overlay state, and will not complete "
             "this one; run every part alike, and remove the hidden folders .*.tmp.ckptfs-* that are left over",
             call->operands.at[2]);
-    scene_drop(scene);
+    node_release(&source);
     return rc < 0 ? -1 : 0;
 }
 
@@ -65,7 +68,8 @@ static int run(struct invocation *call, struct error *err)
     struct tree *tree =
         call->part && parse_part(call->part, &options, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
     struct node node = {0};
-    int rc = !tree || open_path(tree, call->operands.at[1], &node, err) < 0 ? -1 : copy(call, &node, &options, err);
+    int rc =
+        !tree || open_path(call, tree, call->operands.at[1], &node, err) < 0 ? -1 : copy(call, &node, &options, err);
     node_release(&node);
     tree_free(tree);
     return rc;

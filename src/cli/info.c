@@ -38,8 +38,12 @@ static int run(struct invocation *call, struct error *err)
     struct tree *tree = open_tree(call, call->operands.at[0], err);
     if (!tree)
         return -1;
-    struct scene *scene = tree->top->checkpoint ? checkpoint_root(tree->top->checkpoint) : NULL;
-    json_t *info = scene ? scene_info(scene) : describe_run(call, tree), *value;
+    struct node root = {0};
+    if (open_path(call, tree, "", &root, err) < 0) {
+        tree_free(tree);
+        return -1;
+    }
+    json_t *info = root.subtree ? describe_info(&root) : describe_run(call, tree), *value;
     struct buffer text = {0};
     const char *key;
     if (call->json)
@@ -50,10 +54,12 @@ static int run(struct invocation *call, struct error *err)
         buffer_char(&text, '\n');
     }
     int rc = print(&text, err);
-    if (scene && !call->json)
-        say_problems(scene, 0);
+    if (root.subtree && !call->json) {
+        say_problems(&root, 0);
+        say_overlay(node_model(&root));
+    }
     json_decref(info);
-    scene_drop(scene);
+    node_release(&root);
     tree_free(tree);
     return rc;
 }

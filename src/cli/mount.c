@@ -29,7 +29,8 @@ static int check_apart(const struct invocation *call, const struct tree *tree, c
     struct place place;
     place_find(&place, call->settings.state, tree->top->path, &call->settings.naming);
     const char *needed[] = {tree->top->path, place.index, place.overlay,
-                            call->like_catalog ? call->like_catalog->path : NULL, call->settings.exports.hf_assets};
+                            call->like_index ? index_model(call->like_index)->from->path : NULL,
+                            call->settings.exports.hf_assets};
     int rc = tree->top->is_run && path_is_within(point, tree->top->path)
                  ? fail(err, EINVAL, "%s: is inside the run folder; choose a mount point outside it", point)
                  : 0;
@@ -39,8 +40,10 @@ static int check_apart(const struct invocation *call, const struct tree *tree, c
             rc = fail(err, EINVAL, "%s: a mount there would cover %s; choose another mount point", point, path);
         free(path);
     }
-    for (size_t i = 0; rc == 0 && tree->top->checkpoint && i < tree->top->checkpoint->catalog->files.files.count; i++)
-        if (path_is_within(tree->top->checkpoint->catalog->files.files.at[i]->path, point))
+    for (size_t i = 0;
+         rc == 0 && tree->top->checkpoint && i < index_model(tree->top->checkpoint->index)->from->files->files.count;
+         i++)
+        if (path_is_within(index_model(tree->top->checkpoint->index)->from->files->files.at[i]->path, point))
             rc = fail(err, EINVAL, "%s: a mount there would cover part of the checkpoint; choose another mount point",
                       point);
     place_free(&place);
@@ -73,7 +76,7 @@ static int serve(struct invocation *call, struct error *err)
     char *point = path_resolve(call->operands.at[1]);
     struct tree *tree = check_point(point, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
     int rc = !tree ? -1 : check_apart(call, tree, point, err);
-    size_t problems = rc == 0 && tree->top->checkpoint ? problems_count(&tree->top->checkpoint->catalog->problems) : 0;
+    size_t problems = rc == 0 && tree->top->checkpoint ? problems_count(checkpoint_problems(tree->top->checkpoint)) : 0;
     if (problems && isatty(STDERR_FILENO))
         say("see %s/problems.txt (%zu line%s)", call->operands.at[1], problems, problems == 1 ? "" : "s");
     call->mount.point = point;

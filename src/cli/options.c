@@ -176,6 +176,8 @@ static const struct option_row {
      FIELD(settings.overlay.allow_overwrite)},
     {"--direct-io", NULL, TAKES_MOUNT, "bypass the page cache, even where shared mappings then fail", parse_direct_io},
     {"--no-direct-io", NULL, TAKES_MOUNT, "read through the page cache", parse_cached_io},
+    {"--as", "SPEC", TAKES_VIEW, "work on this view, such as dtype=bfloat16 or weights=master", FIELD(as)},
+    {"--tree", NULL, TAKES_LS, "list the folder of the tree at PATH instead, as a mount would", FIELD(tree)},
     {"--missing", NULL, TAKES_LS, "only the states that priming would make", FIELD(missing)},
     {"--link", NULL, TAKES_EXPORT, "link the checkpoint's own files of export/dcp instead of copying them",
      FIELD(link)},
@@ -185,8 +187,8 @@ static const struct option_row {
     {"--set", "OPTION=JSON", TAKES_PRIME, "an option of the group that is made for a checkpoint without an optimizer",
      parse_set},
     {"--dry-run", NULL, TAKES_PRIME, "show what would be primed, and change nothing", FIELD(dry_run)},
-    {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT, "prime even where no value gives an exact resume",
-     FIELD(settings.overlay.inexact)},
+    {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT,
+     "prime or export even where the resume will not be exact", FIELD(settings.overlay.inexact)},
     {"--sort", "COLUMN", TAKES_STATS, "largest first; smallest first for min, and natural order for text", FIELD(sort)},
     {"--top", "N", TAKES_STATS, "only the first N rows", parse_top},
     {"--rtol", "X", TAKES_DIFF, "relative tolerance, as in torch.allclose (default 0)", parse_rtol},
@@ -338,7 +340,8 @@ void options_describe(unsigned takes, struct buffer *out)
 
 void invocation_free(struct invocation *call)
 {
-    catalog_free(call->like_catalog);
+    index_free(call->like_index);
+    glob_set_free(&call->globs);
     json_decref(call->group_options);
     vec_free(&call->operands);
     vec_free(&call->mount.fuse);

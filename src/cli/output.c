@@ -34,20 +34,40 @@ int print_table(const struct invocation *call, struct table *table, struct error
     return print(&text, err);
 }
 
-void say_problems(struct scene *scene, size_t first)
+/* Frees the text. */
+static void say_lines(struct buffer *text, size_t first)
 {
     enum { MOST_SAID = 10 };
-    struct buffer text = {0};
     strings lines = {0};
-    problems_write(&scene->checkpoint->catalog->problems, &text);
-    problems_write(&scene->view->problems, &text);
-    text_lines(buffer_text(&text), &lines);
+    text_lines(buffer_text(text), &lines);
     for (size_t i = first; i < min_u64(lines.count, first + MOST_SAID); i++)
         say("%s", lines.at[i]);
     if (lines.count > first + MOST_SAID)
         say("and %zu more; `ckptfs cat CKPT problems.txt` has them all", lines.count - first - MOST_SAID);
     vec_free(&lines);
-    buffer_free(&text);
+    buffer_free(text);
+}
+
+void say_problems(const struct node *node, size_t first)
+{
+    struct buffer text = {0};
+    problems_write(node_model(node)->from->problems, &text);
+    say_lines(&text, first);
+}
+
+void say_view_notes(const struct node *node)
+{
+    struct buffer text = {0};
+    view_write_notes(node->subtree->view, &text);
+    say_lines(&text, 0);
+}
+
+void say_overlay(const struct model *model)
+{
+    size_t count = model_overlay_changes(model);
+    if (count)
+        say("%s: %zu value%s from the overlay, where %s primed or written; --no-overlay reads the checkpoint as saved",
+            model->from->path, count, count == 1 ? " comes" : "s come", count == 1 ? "it was" : "they were");
 }
 
 static int draw(void *context, struct error *err)

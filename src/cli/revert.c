@@ -22,29 +22,35 @@ static int revert_all(struct invocation *call, struct error *err)
     return rc;
 }
 
+/* Returns how many changes it dropped. */
+static int revert_selected(const struct glob_set *globs, const struct opened *opened, struct error *err)
+{
+    struct overlay *overlay = opened->root.subtree->checkpoint->overlay;
+    bool of_groups = glob_set_has(globs, "param_groups.json");
+    if (!of_groups && glob_set_check(globs, opened->model, NULL, err) < 0)
+        return -1;
+    entry_list tensors = {0};
+    strings paths = {0};
+    select_tensors(globs, opened->model, &tensors);
+    vec_each (entry, &tensors)
+        if ((*entry)->changed_ns)
+            vec_push(&paths, (*entry)->path);
+    int count = paths.count ? change_revert(overlay, &paths, err) : 0;
+    vec_free(&tensors);
+    vec_free(&paths);
+    if (count < 0 || !of_groups || !opened->model->groups_replaced)
+        return count;
+    return change_groups(overlay, NULL, err) < 0 ? -1 : count + 1;
+}
+
 static int revert_some(struct invocation *call, struct error *err)
 {
     struct opened opened;
-    struct selection selection;
-    strings paths = {0};
     if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
-    const struct snapshot *snapshot = opened.scene->moment;
-    struct overlay *overlay = opened.scene->checkpoint->overlay;
-    selection_make(call, 1, &selection);
-    vec_each (entry, &snapshot->entries)
-        if ((*entry)->changed_ns && selection_has(&selection, (*entry)->path))
-            vec_push(&paths, (*entry)->is_master ? path_of_state(&call->arena, (*entry)->fqn, MASTER) : (*entry)->path);
-    bool groups = selection_has(&selection, "param_groups.json");
-    int rc = groups ? 0 : selection_check(call, 1, snapshot, NULL, err);
-    if (rc == 0 && paths.count)
-        rc = change_revert(overlay, &paths, err);
-    if (rc == 0 && groups && snapshot->changed_ns)
-        rc = change_groups(overlay, NULL, err);
-    int count = (int)paths.count + (groups && snapshot->changed_ns);
-    vec_free(&paths);
+    int count = revert_selected(select_operands(call, 1), &opened, err);
     close_checkpoint(&opened);
-    return rc < 0 ? -1 : count;
+    return count;
 }
 
 static int run(struct invocation *call, struct error *err)

@@ -102,15 +102,13 @@ static int report(struct invocation *call, const entry_list *tensors, int column
 static int run(struct invocation *call, struct error *err)
 {
     struct opened opened;
-    struct selection selection;
     entry_list tensors = {0};
     int column = find_column(call->sort, err);
-    if (column < 0 || open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
+    if (column < 0 || open_selected(call, &opened, err) < 0)
         return -1;
-    selection_make(call, 1, &selection);
-    select_tensors(&selection, opened.scene->moment, &tensors);
-    int rc = selection_check(call, 1, opened.scene->moment, NULL, err) < 0 ? -1 : report(call, &tensors, column, err);
-    rc = rc ? rc : selection_status(call, &selection, opened.scene->moment);
+    select_tensors(&call->globs, opened.model, &tensors);
+    int rc = report(call, &tensors, column, err);
+    rc = rc ? rc : selection_status(call, opened.model);
     vec_free(&tensors);
     close_checkpoint(&opened);
     return rc;
@@ -121,7 +119,7 @@ const struct command COMMAND_STATS = {
     "CKPT [GLOB...]",
     1,
     SIZE_MAX,
-    TAKES_JSON | TAKES_STATS,
+    TAKES_JSON | TAKES_STATS | TAKES_VIEW,
     run,
     "NaN, Inf and zero counts, min, max, mean and RMS of each tensor",
     "Reads the tensors and prints a row for each. min, max, mean and rms are of the finite elements, in float64;\n"

@@ -1,7 +1,7 @@
 #include "cli/cli.h"
 
 struct summing {
-    const struct snapshot *snapshot;
+    struct index *index;
     entry_list tensors;
     struct {
         char digest[DIGEST_SIZE];
@@ -14,8 +14,8 @@ static int sum_one(void *context, size_t index, size_t worker, struct error *err
 {
     (void)worker;
     struct summing *summing = context;
-    if (snapshot_digest(summing->snapshot, summing->tensors.at[index], summing->results[index].digest,
-                        &summing->meter.progress.done, err) < 0)
+    if (index_digest(summing->index, summing->tensors.at[index], summing->results[index].digest,
+                     &summing->meter.progress.done, err) < 0)
         summing->results[index].failure = xstrdup(err->text);
     return 0;
 }
@@ -52,14 +52,12 @@ static int report(const struct invocation *call, struct summing *summing, struct
 static int run(struct invocation *call, struct error *err)
 {
     struct opened opened;
-    struct selection selection;
-    if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
+    if (open_selected(call, &opened, err) < 0)
         return -1;
-    struct summing summing = {opened.scene->moment};
-    selection_make(call, 1, &selection);
-    select_tensors(&selection, summing.snapshot, &summing.tensors);
-    int rc = selection_check(call, 1, summing.snapshot, NULL, err) < 0 ? -1 : report(call, &summing, err);
-    rc = rc ? rc : selection_status(call, &selection, summing.snapshot);
+    struct summing summing = {.index = opened.root.subtree->checkpoint->index};
+    select_tensors(&call->globs, opened.model, &summing.tensors);
+    int rc = report(call, &summing, err);
+    rc = rc ? rc : selection_status(call, opened.model);
     vec_free(&summing.tensors);
     close_checkpoint(&opened);
     return rc;
@@ -70,7 +68,7 @@ const struct command COMMAND_SUM = {
     "CKPT [GLOB...]",
     1,
     SIZE_MAX,
-    TAKES_JSON,
+    TAKES_JSON | TAKES_VIEW,
     run,
     "a digest of each tensor, the same for any sharding",
     "Prints the XXH3-128 of each tensor's .bin file, in lines that `xxh128sum -c` verifies inside a mount.\nThe index "

@@ -3,6 +3,7 @@
 #include "export/dcp.h"
 
 #include "base/checked.h"
+#include "tensor/derive.h"
 
 static const char *const NOT_COMPANIONS[] = {"*.distcp", ".metadata", "__*.metadata", NULL};
 
@@ -30,12 +31,12 @@ static void add_original(struct dcp_plan *plan, struct chunk chunk, struct windo
     vec_push(&plan->chunks, chunk);
 }
 
-/* NULL if it has none that could be used. */
-static struct tensor *stored_tensor(const struct view *view, const struct entry *entry)
+/* The saved tensor of an entry with its pieces loaded; NULL if there is none that could be used. */
+static struct tensor *stored_tensor(const struct entry *entry)
 {
-    const struct entry *saved = entry ? catalog_find(view->snapshot->catalog, entry->path) : NULL;
+    struct tensor *stored = entry ? entry->stored : NULL;
     struct error ignored;
-    return saved && !saved->tensor->damaged && tensor_pieces(saved->tensor, &ignored) == 0 ? saved->tensor : NULL;
+    return stored && !stored->damaged && tensor_pieces(stored, &ignored) == 0 ? stored : NULL;
 }
 
 static bool is_in_boxes(const struct tensor *tensor)
@@ -49,9 +50,9 @@ static bool is_in_boxes(const struct tensor *tensor)
     return held == shape_count(&tensor->shape);
 }
 
-static bool can_keep(const struct view *view, const struct member *member)
+static bool can_keep(const struct entry *entry)
 {
-    const struct tensor *tensor = member->source->changed_ns ? NULL : stored_tensor(view, member->source);
+    const struct tensor *tensor = entry->tensor == entry->stored ? stored_tensor(entry) : NULL;
     for (size_t i = 0; tensor && i < tensor->pieces.count; i++)
         if (tensor->pieces.at[i].source.kind != SOURCE_ITEM ||
             piece_check(&tensor->pieces.at[i], tensor, &(struct error){0}) < 0)
@@ -61,40 +62,38 @@ static bool can_keep(const struct view *view, const struct member *member)
 
 static bool can_keep_files(const struct export *export)
 {
-    const struct view *view = export->view;
     const struct dcp_plan *plan = export->plan;
-    if (!view->snapshot->catalog->dcp_keys.count || !spec_is_empty(&view->spec) || export->options->like)
+    if (!export->model->from->keys.count || !spec_is_empty(&export->view->spec) || export->options->like)
         return false;
     vec_each (key, &plan->keys)
-        if (key->member && !key->as_number && !key->member->source->changed_ns && !can_keep(view, key->member))
+        if (key->entry && !key->as_number && !key->entry->changed_ns && !can_keep(key->entry))
             return false;
     return true;
 }
 
-/* Its own saved boxes; for a primed state, those of its weight; for a flat sharding, rows. */
+/* An entry is cut into its own saved boxes, a primed state into those of its weight, and a flat sharding into rows. */
 static void cut_as_saved(struct export *export, struct out_key *key)
 {
-    const struct view *view = export->view;
-    const struct member *member = key->member;
-    const struct tensor *own = stored_tensor(view, member->source);
-    bool follows = !own && member->form != FORM_UNKNOWN;
-    const struct tensor *model =
-        follows ? stored_tensor(view, snapshot_weight(view->snapshot, member->entry->fqn)) : own;
-    int64_t ranks = json_integer_value(json_object_get(view->snapshot->catalog->facts, "ranks"));
+    const struct entry *entry = key->entry;
+    const struct tensor *own = stored_tensor(entry);
+    bool follows = !own && view_can_cut(export->view, entry);
+    const struct tensor *pattern =
+        follows ? stored_tensor(model_param_at(export->model->saved, entry->number)->weight) : own;
+    int64_t ranks = export->model->from->traits.ranks;
     struct box whole = box_whole(&key->shape);
-    if (!model || key->shape.ndim == 0 || member->form == FORM_SCALAR || (follows && member->form == FORM_PER_SHARD)) {
+    if (!pattern || key->shape.ndim == 0 || entry->form == FORM_SCALAR || (follows && entry->form == FORM_PER_SHARD)) {
         add_box(export, key, &whole, 0);
-    } else if (!is_in_boxes(model)) {
+    } else if (!is_in_boxes(pattern)) {
         for (int64_t rank = 0; rank < ranks; rank++) {
             struct box rows = whole;
             box_chunk(&rows, 0, ranks, rank);
             add_box(export, key, &rows, rank);
         }
     } else {
-        vec_each (piece, &model->pieces) {
-            struct box box = piece_box(piece, model->shape.ndim);
-            if (piece->copy == 0 && piece_count(piece, box.ndim) > 0 && (!follows || member_box_leads(member, &box))) {
-                box = follows ? member_box_for(member, &box) : box;
+        vec_each (piece, &pattern->pieces) {
+            struct box box = piece_box(piece, pattern->shape.ndim);
+            if (piece->copy == 0 && piece_count(piece, box.ndim) > 0 && (!follows || entry_box_leads(entry, &box))) {
+                box = follows ? entry_box_for(entry, &box) : box;
                 add_box(export, key, &box, piece->rank);
             }
         }
@@ -105,53 +104,51 @@ static void cut_tensor(struct export *export, struct out_key *key)
 {
     const struct view *view = export->view;
     struct dcp_plan *plan = export->plan;
-    const struct member *member = key->member;
+    const struct entry *entry = key->entry;
     struct box box;
-    key->shape = member->whole.tensor->shape;
     struct error err;
-    if (member->whole.tensor->damaged && !export->refusal && tensor_check(member->whole.tensor, &err) < 0)
-        export->refusal =
-            arena_format(&export->arena, "%s: %s. A view with skip= leaves it out", member->path, err.text);
+    key->shape = entry->tensor->shape;
+    if (tensor_is_damaged(entry->tensor) && !export->refusal && tensor_check(entry->tensor, &err) < 0)
+        export_refuse(export, "%s: %s. A view with skip= leaves it out", entry->path, err.text);
     if (shape_count(&key->shape) == 0) {
         box = box_whole(&key->shape);
         add_box(export, key, &box, 0);
-    } else if (plan->keeps_files && can_keep(view, member)) {
-        vec_each (piece, &member->whole.tensor->pieces)
+    } else if (plan->keeps_files && can_keep(entry)) {
+        vec_each (piece, &entry->stored->pieces)
             if (piece->copy == 0 && piece_count(piece, key->shape.ndim) > 0)
-                add_original(plan, (struct chunk){key, piece->start, piece->size}, piece->source.window,
-                             piece->source.packing);
-    } else if (!view->spec.ranks || member->form == FORM_UNKNOWN) {
+                add_original(plan, (struct chunk){.key = key, .start = piece->start, .size = piece->size},
+                             piece->source.window, piece->source.packing);
+    } else if (!view->spec.ranks || !view_can_cut(view, entry)) {
         cut_as_saved(export, key);
-    } else if (member->form == FORM_PER_SHARD) {
-        key->shape.dim[0] = view_distinct_shards(view, member);
+    } else if (entry->form == FORM_PER_SHARD) {
+        key->shape.dim[0] = view_distinct_shards(view, entry, false);
         for (int64_t shard = 0; shard < key->shape.dim[0]; shard++)
-            add_box(export, key, &(struct box){1, {shard}, {1}}, shard);
+            add_box(export, key, &(struct box){.ndim = 1, .start = {shard}, .size = {1}}, shard);
     } else {
         for (int64_t rank = 0; rank < view->spec.ranks; rank++)
-            if (view_distinct_box(view, member, rank, &box))
+            if (view_distinct_box(view, entry, rank, &box))
                 add_box(export, key, &box, rank);
     }
 }
 
-static void write_value(struct torch_writer *writer, const struct out_key *key)
+/* Counts the chunks of a sharded view before any is made, since making too many would exhaust the memory. A cut never
+ * gives more chunks than the tensor has elements. */
+static bool is_past_limit(const struct export *export)
 {
-    bool is_groups = !key->as_tuples && json_is_object(json_array_get(key->value, 0));
-    if (!is_groups) {
-        pickle_json(&writer->pickle, key->value, key->as_tuples);
-        return;
+    const struct dcp_plan *plan = export->plan;
+    uint64_t chunks = 0;
+    vec_each (key, &plan->keys) {
+        const struct entry *entry = key->entry;
+        if (!entry || !export->view->spec.ranks || !view_can_cut(export->view, entry))
+            continue;
+        int64_t shards = view_distinct_shards(export->view, entry, entry->form != FORM_PER_SHARD);
+        chunks +=
+            (uint64_t)(entry->form == FORM_PER_SHARD ? shards : min_i64(shards, shape_count(&entry->tensor->shape)));
     }
-    pickle_op(&writer->pickle, OP_EMPTY_LIST);
-    for (size_t g = 0; g < json_array_size(key->value); g++) {
-        pickle_open_dict(&writer->pickle);
-        torch_writer_options(writer, json_array_get(key->value, g));
-        pickle_string(&writer->pickle, "params");
-        pickle_json(&writer->pickle, json_object_get(json_array_get(key->value, g), "params"), false);
-        pickle_close_dict(&writer->pickle);
-        pickle_op(&writer->pickle, OP_APPEND);
-    }
+    return chunks > MAX_PIECES;
 }
 
-static void write_item(const struct chunk *chunk, struct vfile *out)
+static void write_item(const struct export *export, const struct chunk *chunk, struct vfile *out)
 {
     static const int64_t origin[MAX_AXES];
     const struct out_key *key = chunk->key;
@@ -161,15 +158,16 @@ static void write_item(const struct chunk *chunk, struct vfile *out)
         return;
     }
     torch_writer_begin(&writer);
-    if (key->value) {
-        write_value(&writer, key);
+    if (!key->entry) {
+        torch_writer_value(&writer, export->model, key->value, UNPICKLER_FREE);
     } else if (key->as_number) {
-        torch_writer_number(&writer, &key->member->whole, key->member->path);
-    } else {
-        struct region region = key->member->whole;
-        region.start = shape_equal(&key->shape, &region.tensor->shape) ? chunk->start : origin; /* a count, repeated */
+        struct region region = region_whole(key->entry->tensor);
+        torch_writer_number(&writer, &region, key->entry->path);
+    } else { /* A count that was resized to the new number of shards repeats its first element. */
+        struct region region = region_whole(key->entry->tensor);
+        region.start = shape_equal(&key->shape, &region.tensor->shape) ? chunk->start : origin;
         region.size = chunk->size;
-        torch_writer_tensor(&writer, &region, key->member->path);
+        torch_writer_tensor(&writer, &region, key->entry->path);
     }
     torch_writer_end(&writer, out);
 }
@@ -178,7 +176,7 @@ static void build_data(const struct export *export, const struct export_file *fi
 {
     const struct dcp_plan *plan = export->plan;
     for (size_t i = file->first; i < file->first + file->count; i++)
-        write_item(plan->by_file[i], out);
+        write_item(export, plan->by_file[i], out);
 }
 
 static int compare_places(const void *left, const void *right)
@@ -193,7 +191,7 @@ static const char *name_changes(struct export *export, const char *folder)
 {
     for (int number = 0;; number++) { /* the source may be such an export itself */
         const char *name = in_folder(export, folder, arena_format(&export->arena, "__changes_%d.distcp", number));
-        if (!map_get(&export->view->snapshot->catalog->files.files_by_name, name))
+        if (!map_get(&export->model->from->files->files_by_name, name))
             return name;
     }
 }
@@ -226,7 +224,7 @@ static void lay_out(struct export *export, struct dcp_plan *plan)
             file->first = i;
         }
         vfile_clear(scratch);
-        write_item(chunk, scratch);
+        write_item(export, chunk, scratch);
         chunk->length = vfile_finish(scratch);
         file->count++;
         file->size_plus_one = chunk->offset + chunk->length + 1;
@@ -236,7 +234,7 @@ static void lay_out(struct export *export, struct dcp_plan *plan)
 
 static void add_originals(struct export *export, const struct dcp_plan *plan)
 {
-    const struct fileset *files = &export->view->snapshot->catalog->files;
+    const struct fileset *files = export->model->from->files;
     struct map added = {0};
     vec_each (chunk, &plan->chunks) {
         if (chunk->is_original && !map_get(&added, chunk->file)) {
@@ -252,16 +250,16 @@ static void add_originals(struct export *export, const struct dcp_plan *plan)
 static void add_companions(struct export *export)
 {
     static const char *const others[] = {".manager_metadata", "latest_checkpointed_iteration.txt", NULL};
-    const struct catalog *catalog = export->view->snapshot->catalog;
-    const struct listing *listing = map_get(&catalog->files.listings_by_name, "");
+    const struct fileset *files = export->model->from->files;
+    const struct listing *listing = map_get(&files->listings_by_name, "");
     struct map taken = {0};
     vec_each (file, &export->files)
         map_put(&taken, (*file)->name, *file);
     for (size_t i = 0; listing && i < listing->files.count; i++) {
         const char *name = listing->files.at[i], *path = in_folder(export, "dcp", name);
-        struct file *file = map_get(&catalog->files.files_by_name, name);
+        struct file *file = map_get(&files->files_by_name, name);
         if (!file && text_matches_any(name, others))
-            file = export_open(export, catalog->location.root, name);
+            file = export_open(export, files->root, name);
         if (file && !file->fault && !text_matches_any(name, NOT_COMPANIONS) && !map_get(&taken, path))
             export_add_copy(export, path, file, true);
     }
@@ -295,35 +293,42 @@ static void free_plan(void *context)
     vec_free(&plan->chunks);
 }
 
+static void add_chunks(struct export *export, struct out_key *key)
+{
+    struct dcp_plan *plan = export->plan;
+    const struct window *item = key->bytes ? &key->bytes->window : NULL;
+    struct error err;
+    key->first_chunk = plan->chunks.count;
+    if (key->entry && !key->as_number)
+        cut_tensor(export, key);
+    else if (item && plan->keeps_files)
+        add_original(plan, (struct chunk){.key = key}, *item, key->bytes->packing);
+    else
+        vec_push(&plan->chunks, (struct chunk){.key = key, .is_zstd = item && key->bytes->packing == PACKING_ZSTD});
+    key->chunk_count = plan->chunks.count - key->first_chunk;
+    if (item &&
+        (file_check(item->file, &err) < 0 || !range_fits(item->offset, item->length, window_whole(item->file).length)))
+        export_refuse(export, "the item %s is lost with %s", key->key, item->file->name);
+}
+
 void plan_dcp(struct export *export)
 {
     struct dcp_plan *plan = export->plan = arena_new(&export->arena, struct dcp_plan);
-    bool from_dcp = export->view->snapshot->catalog->dcp_keys.count > 0;
-    export->free_plan = free_plan;
+    arena_defer(&export->arena, free_plan, plan);
     dcp_choose_keys(export, plan);
-    export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER | (from_dcp ? CARRIES_EXTRAS : 0));
     plan->keeps_files = can_keep_files(export);
-    vec_each (key, &plan->keys) {
-        key->first_chunk = plan->chunks.count;
-        if (plan->chunks.count > MAX_PIECES)
-            export->refusal = "it would be past the limit of 32 Mi shards; use a view with fewer ranks";
-        else if (key->member && !key->as_number)
-            cut_tensor(export, key);
-        else if (key->bytes && plan->keeps_files)
-            add_original(plan, (struct chunk){key}, key->bytes->window, key->bytes->packing);
-        else
-            vec_push(&plan->chunks, (struct chunk){key, .is_zstd = key->bytes && key->bytes->packing == PACKING_ZSTD});
-        key->chunk_count = plan->chunks.count - key->first_chunk;
-        struct error err;
-        if (key->bytes && (file_check(key->bytes->window.file, &err) < 0 ||
-                           !range_fits(key->bytes->window.offset, key->bytes->window.length,
-                                       window_whole(key->bytes->window.file).length)))
-            export->refusal =
-                arena_format(&export->arena, "the item %s is lost with %s", key->key, key->bytes->window.file->name);
+    bool too_many = is_past_limit(export);
+    for (size_t i = 0; !too_many && i < plan->keys.count; i++) {
+        add_chunks(export, &plan->keys.at[i]);
+        too_many = plan->chunks.count > MAX_PIECES;
+    }
+    if (too_many) {
+        export_refuse(export, "it would be past the limit of 32 Mi shards; use a view with fewer ranks");
+        plan->keys.count = plan->chunks.count = 0;
     }
     add_originals(export, plan);
     lay_out(export, plan);
-    if (from_dcp && !export->options->like)
+    if (export->model->from->keys.count && !export->options->like)
         add_companions(export);
     add_metadata(export, plan);
 }

@@ -3,14 +3,13 @@
 
 #include "export/exporter.h"
 
-/* Exactly one of member, value and bytes is set. */
+/* Exactly one of `entry`, `value` and `bytes` is set. */
 struct out_key {
     const char *folder, *key;
-    json_t *steps; /* NULL where the source had none */
-    const struct member *member;
+    struct value steps; /* absent where the source had none */
+    const struct entry *entry;
     bool as_number;
-    const json_t *value;
-    bool as_tuples;
+    struct value value;
     const struct packed *bytes;
     struct shape shape; /* of a tensor as exported */
     size_t first_chunk, chunk_count;

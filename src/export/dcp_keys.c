@@ -1,404 +1,442 @@
-/* Chooses the keys of the dcp/ export. They follow a layout: that of --like, else a DCP source's own, else
- * model.* and optimizer.*. */
-#include "base/checked.h"
+/* Chooses the keys of the dcp/ export. They follow a template: the --like checkpoint, else a source that was itself
+ * saved under flat keys, else `model.*` and `optimizer.*`. dcp.load unpickles its items freely. */
+#include "codec/pickle_json.h"
 #include "export/dcp.h"
 
 struct chooser {
     struct export *export;
+    struct pickle *heap;
     struct dcp_plan *plan;
-    const struct catalog *own, *layout; /* the layout is NULL for the default */
-    struct map layout_keys;             /* by the path of the entry that each became */
-    struct map optimizer_of, taken;
-    const json_t *model, *optimizers;
+    const struct model *model, *template; /* the template is NULL for the default keys */
+    struct map template_keys;             /* by the path of the entry that each became */
+    struct map taken;
+    struct container weights;
+    VEC(struct saved_optimizer) optimizers;
 };
 
-static json_t *steps_from(struct chooser *chooser, const json_t *container)
+/* A container, or any place below one. */
+static struct container below(struct chooser *chooser, struct container place, struct value step)
 {
-    return export_keep(chooser->export, json_deep_copy(json_object_get(container, "steps")));
+    VEC(struct value) steps = {0};
+    for (size_t i = 0; i < value_length(place.steps); i++)
+        vec_push(&steps, value_at(place.steps, i));
+    vec_push(&steps, step);
+    place.steps = value_new_tuple(chooser->heap, steps.at, steps.count);
+    vec_free(&steps);
+    return place;
 }
 
-static json_t *one_deeper(struct chooser *chooser, const json_t *steps, json_t *step)
+static struct container below_name(struct chooser *chooser, struct container place, const char *name)
 {
-    json_t *deeper = export_keep(chooser->export, json_deep_copy(steps));
-    json_array_append_new(deeper, step);
-    return deeper;
+    return below(chooser, place, value_new_string(chooser->heap, name));
 }
 
-static const char *folder_of(const json_t *container)
+static const char *folder_of(struct container place)
 {
-    const char *folder = json_get_text(container, "folder");
-    return folder ? folder : "";
+    return place.folder ? place.folder : "";
 }
 
+static const char *key_text(struct chooser *chooser, struct value key)
+{
+    struct buffer text = {0};
+    value_key_text(&text, key);
+    const char *kept = arena_strdup(&chooser->export->arena, buffer_text(&text));
+    buffer_free(&text);
+    return kept;
+}
+
+static const char *joined(struct chooser *chooser, struct value steps)
+{
+    struct buffer text = {0};
+    for (size_t i = 0; i < value_length(steps); i++) {
+        buffer_fill(&text, '.', i > 0);
+        value_key_text(&text, value_at(steps, i));
+    }
+    const char *kept = arena_strdup(&chooser->export->arena, buffer_text(&text));
+    buffer_free(&text);
+    return kept;
+}
+
+static const char *full_name(struct chooser *chooser, const char *folder, const char *key)
+{
+    return arena_format(&chooser->export->arena, "%s/%s", folder, key);
+}
+
+/* A key without a name gets the one that its steps give. */
 static void add(struct chooser *chooser, struct out_key key)
 {
-    struct buffer joined = {0};
-    const json_t *step;
-    size_t i;
-    json_array_foreach (key.key ? NULL : key.steps, i, step) {
-        buffer_fill(&joined, '.', i > 0);
-        if (json_is_string(step))
-            buffer_puts(&joined, json_string_value(step));
-        else
-            buffer_int(&joined, json_integer_value(step));
-    }
-    key.key = key.key ? key.key : arena_strdup(&chooser->export->arena, buffer_text(&joined));
-    buffer_free(&joined);
-    const char *place = arena_format(&chooser->export->arena, "%s/%s", key.folder, key.key);
-    if (map_get(&chooser->taken, place)) {
-        export_note(chooser->export, "leaves out %s: the key %s is taken", key.member ? key.member->path : "an item",
+    key.key = key.key ? key.key : joined(chooser, key.steps);
+    const char *name = full_name(chooser, key.folder, key.key);
+    if (key.entry)
+        export_carry(chooser->export, key.entry);
+    if (map_get(&chooser->taken, name)) {
+        export_note(chooser->export, "leaves out %s: the key %s is taken", key.entry ? key.entry->path : "an item",
                     key.key);
         return;
     }
-    map_put(&chooser->taken, place, chooser);
+    map_put(&chooser->taken, name, chooser);
     vec_push(&chooser->plan->keys, key);
 }
 
-static struct out_key repeat_key(struct chooser *chooser, const struct dcp_key *known)
+static struct out_key key_at(struct container place)
 {
-    return (struct out_key){known->folder, known->key,
-                            known->steps_json ? export_keep(chooser->export, json_from_text(known->steps_json)) : NULL};
+    return (struct out_key){.folder = folder_of(place), .steps = place.steps};
 }
 
-static const json_t *optimizer_for(const struct chooser *chooser, const char *fqn)
+static struct out_key repeat_key(const struct flat_key *known)
 {
-    const json_t *optimizer = map_get(&chooser->optimizer_of, fqn);
-    return optimizer ? optimizer : json_array_get(chooser->optimizers, 0);
+    return (struct out_key){.folder = known->folder, .key = known->key, .steps = known->steps};
 }
 
-/* As the optimizer's own state dict has it: a name or an id. NULL if it has ids, and none for this. */
-static json_t *saved_name(struct chooser *chooser, const json_t *optimizer, const char *fqn)
+/* A loader that wants a number takes only that; one that wants a tensor takes either. */
+static void add_entry(struct chooser *chooser, struct container place, const struct entry *entry)
 {
-    json_t *names = json_object_get(optimizer, "saved_names"), *name = json_object_get(names, fqn);
-    bool by_id = json_is_integer(json_object_iter_value(json_object_iter(names)));
-    return name ? name : by_id ? NULL : export_keep(chooser->export, json_text(fqn));
+    const struct flat_key *known = map_get(&chooser->template_keys, entry->path);
+    bool is_known = known && entry->role != ROLE_EXTRA;
+    struct out_key key = is_known ? repeat_key(known) : key_at(place);
+    key.entry = entry;
+    key.as_number = is_known ? known->bytes.window.file && entry->tensor->shape.ndim == 0 : entry->is_number;
+    add(chooser, key);
 }
 
-static void add_new_state(struct chooser *chooser, const struct member *member)
+/* DCP opens every dict, and a list only if there is a tensor or a dict somewhere in it. */
+static bool is_flattened(const struct chooser *chooser, struct value value, int depth)
 {
-    struct arena *arena = &chooser->export->arena;
-    const json_t *optimizer = optimizer_for(chooser, member->fqn), *saved = saved_name(chooser, optimizer, member->fqn);
-    const char *style = json_get_text(optimizer, "keys"), *state = member->entry->state;
-    if (!saved) {
-        export_note(chooser->export, "leaves out %s: the optimizer's keys are ids, and it has none", member->path);
+    const struct entry *entry = value_reference(value) ? referent_of(chooser->model, value_reference(value)) : NULL;
+    value = entry ? entry->value : value;
+    if ((entry && entry->tensor) || depth > MAX_NESTING)
+        return depth <= MAX_NESTING && !entry->is_number;
+    for (size_t i = 0; value_kind(value) == VALUE_LIST && i < value_length(value); i++)
+        if (is_flattened(chooser, value_at(value, i), depth + 1))
+            return true;
+    return value_kind(value) == VALUE_DICT;
+}
+
+/* The value must have been accepted by export_carry_value(). */
+static void add_value(struct chooser *chooser, struct container place, struct value value)
+{
+    const struct entry *entry = value_reference(value) ? referent_of(chooser->model, value_reference(value)) : NULL;
+    if (entry && entry->tensor) {
+        add_entry(chooser, place, entry);
         return;
     }
-    const char *name =
-        json_is_string(saved) ? json_string_value(saved) : arena_format(arena, "%lld", json_integer_value(saved));
-    json_t *steps = steps_from(chooser, optimizer);
-    if (text_is(style, "flat"))
-        json_array_append_new(steps, json_sprintf("state.%s.%s", name, state));
-    else if (text_is(style, "prefixed"))
-        json_array_append_new(
-            steps, json_sprintf("optimizer.state.%s.%s", text_is(state, MASTER) ? "fp32_param" : state, name));
-    else
-        json_array_extend(
-            steps, export_keep(chooser->export, json_pack("[s,o,o]", "state", json_text(name), json_text(state))));
-    /* A loader that wants a number takes only that; one that wants a tensor takes either. */
-    add(chooser, (struct out_key){folder_of(optimizer), NULL, steps, member, member->entry->is_number});
-}
-
-static void add_member(struct chooser *chooser, const struct member *member)
-{
-    const struct dcp_key *known = map_get(&chooser->layout_keys, member->path);
-    if (known) {
-        struct out_key key = repeat_key(chooser, known);
-        key.member = member;
-        key.as_number = known->bytes.window.file && member->whole.tensor->shape.ndim == 0;
+    value = entry ? entry->value : value;
+    if (chooser->plan->keys.count > MAX_ITEMS || !is_flattened(chooser, value, (int)value_length(place.steps))) {
+        struct out_key key = key_at(place);
+        key.value = value;
         add(chooser, key);
-    } else if (member->entry->role == ROLE_MODEL) {
-        json_t *steps = steps_from(chooser, chooser->model);
-        json_array_append_new(steps, json_text(member->fqn));
-        add(chooser, (struct out_key){folder_of(chooser->model), NULL, steps, member});
-    } else {
-        add_new_state(chooser, member);
-    }
-}
-
-/* DCP flattens dicts, and keeps lists of plain values whole. */
-static void add_value(struct chooser *chooser, const char *folder, json_t *steps, const json_t *value, bool tuples)
-{
-    const char *name;
-    const json_t *member;
-    if (!json_is_object(value))
-        add(chooser, (struct out_key){folder, NULL, steps, .value = value, .as_tuples = tuples});
-    json_object_foreach ((json_t *)value, name, member)
-        add_value(chooser, folder, one_deeper(chooser, steps, json_string(name)), member,
-                  tuples && option_is_tuple(name));
-}
-
-static void add_group(struct chooser *chooser, const json_t *optimizer, json_t *group, size_t number)
-{
-    const char *option;
-    const json_t *value, *name;
-    size_t i;
-    if (text_is(json_get_text(optimizer, "groups_as"), "nested")) {
-        json_t *steps = steps_from(chooser, optimizer);
-        json_array_extend(steps, export_keep(chooser->export, json_pack("[s,I]", "param_groups", (json_int_t)number)));
-        add_value(chooser, folder_of(optimizer), steps, group, true);
         return;
     }
-    json_array_foreach (json_object_get(group, "params"), i, name) {
-        json_object_foreach (group, option, value) {
-            if (text_is(option, "params") || !json_is_string(name))
+    for (size_t i = 0; i < value_length(value) && chooser->plan->keys.count <= MAX_ITEMS; i++)
+        add_value(chooser,
+                  value_is_dict(value) ? below_name(chooser, place, key_text(chooser, value_key(value, i)))
+                                       : below(chooser, place, value_new_int(chooser->heap, (int64_t)i)),
+                  value_at(value, i));
+}
+
+static const struct param *in_template(const struct chooser *chooser, const char *fqn)
+{
+    const struct param *param = chooser->template ? model_param(chooser->template, fqn) : NULL;
+    return param && param_is_optimized(param) ? param : NULL;
+}
+
+static const struct saved_optimizer *optimizer_for(const struct chooser *chooser, const char *fqn)
+{
+    const struct param *param = in_template(chooser, fqn);
+    return &chooser->optimizers.at[param ? param->optimizer : 0];
+}
+
+/* The name or id under which the optimizer's state dict has a parameter; absent if it has ids, and none for this. */
+static struct value saved_name(struct chooser *chooser, const char *fqn)
+{
+    const struct param *param = in_template(chooser, fqn);
+    if (param && value_is_set(param->saved_name))
+        return param->saved_name;
+    return optimizer_for(chooser, fqn)->by_id ? (struct value){0} : value_new_string(chooser->heap, fqn);
+}
+
+static struct container place_of_state(struct chooser *chooser, const char *fqn, const char *name, const char *state)
+{
+    const struct saved_optimizer *optimizer = optimizer_for(chooser, fqn);
+    struct arena *arena = &chooser->export->arena;
+    if (optimizer->keys == KEYS_FLAT)
+        return below_name(chooser, optimizer->container, arena_format(arena, "state.%s.%s", name, state));
+    if (optimizer->keys == KEYS_PREFIXED)
+        return below_name(
+            chooser, optimizer->container,
+            arena_format(arena, "optimizer.state.%s.%s", text_is(state, MASTER) ? "fp32_param" : state, name));
+    return below_name(chooser, below_name(chooser, below_name(chooser, optimizer->container, "state"), name), state);
+}
+
+/* A source with flat keys keeps its plain states as items of their own, which add_other_items() copies. */
+static void add_states(struct chooser *chooser, const struct param *param)
+{
+    struct value name = saved_name(chooser, param->fqn);
+    const char *text = value_is_set(name) ? key_text(chooser, name) : NULL;
+    if (text && !chooser->model->from->keys.count) {
+        struct value states = states_value(chooser->export, param, UNPICKLER_FREE);
+        for (size_t i = 0; i < value_length(states); i++)
+            add_value(chooser, place_of_state(chooser, param->fqn, text, key_text(chooser, value_key(states, i))),
+                      value_at(states, i));
+        return;
+    }
+    for (size_t i = 0; i < param->state_count; i++) {
+        const struct entry *state = param->states[i];
+        if (map_get(&chooser->template_keys, state->path))
+            add_entry(chooser, chooser->weights, state);
+        else if (text)
+            add_entry(chooser, place_of_state(chooser, param->fqn, text, state->state), state);
+        else
+            export_leave_out(chooser->export, state, ": the optimizer's keys are ids, and it has none");
+    }
+}
+
+static void add_weight(struct chooser *chooser, const struct param *param)
+{
+    struct container place = below_name(chooser, chooser->weights, param->fqn);
+    if (param->weight)
+        add_entry(chooser, place, param->weight);
+    else if (value_kind(param->extra_state) != VALUE_ABSENT && !chooser->model->from->keys.count &&
+             export_carry_value(chooser->export, param->extra_state, UNPICKLER_FREE, "the model",
+                                value_new_string(chooser->heap, param->fqn)))
+        add_value(chooser, place, param->extra_state);
+}
+
+/* The group of the --like checkpoint that has this parameter; else the one in the same place, or its first. */
+static const struct param_group *like_group(const struct chooser *chooser, const char *fqn, size_t number)
+{
+    const struct model *like = chooser->export->options->like;
+    const struct param *param = like ? in_template(chooser, fqn) : NULL;
+    if (!like || !like->groups.count)
+        return NULL;
+    return &like->groups.at[param && param->group != NONE ? (size_t)param->group
+                            : number < like->groups.count ? number
+                                                          : 0];
+}
+
+/* A group as the target's optimizer would have saved it. Options that only the --like checkpoint has are taken from it.
+ * A tensor option becomes its number there, since a loader takes a number in place of either. */
+static struct value group_for(struct chooser *chooser, const struct model *source, const struct members *members,
+                              size_t number)
+{
+    struct pickle *heap = chooser->heap;
+    struct value params = value_new_list(heap, NULL, 0);
+    for (size_t i = 0; i < members_count(members, number); i++) {
+        struct value name = saved_name(chooser, members_at(members, number, i)->fqn);
+        value_append(heap, params, &name, value_is_set(name));
+    }
+    struct value group = group_value(source, members, number, params, heap);
+    const struct param_group *like =
+        like_group(chooser, members_count(members, number) ? members_at(members, number, 0)->fqn : "", number);
+    for (size_t i = 0; like && i < value_length(like->options); i++) {
+        const char *option = value_string(value_key(like->options, i));
+        if (option && !group_has_option(group, option))
+            group = dict_with(heap, group, option, value_at(like->options, i));
+    }
+    struct value tensors =
+        chooser->export->options->like ? (struct value){0} : source->groups.at[number].tensor_options;
+    return writable_group(chooser->export, group, tensors, UNPICKLER_FREE);
+}
+
+static void add_flat_group(struct chooser *chooser, struct container optimizer, struct value group)
+{
+    struct value params = value_get(group, "params");
+    for (size_t i = 0; i < value_length(params); i++) {
+        for (size_t k = 0; k < value_length(group); k++) {
+            const char *name = value_string(value_at(params, i)), *option = value_string(value_key(group, k));
+            if (!name || !option || text_is(option, "params"))
                 continue;
-            json_t *steps = steps_from(chooser, optimizer);
-            json_array_append_new(steps, json_sprintf("param_groups.%s.%s", json_string_value(name), option));
-            add(chooser, (struct out_key){folder_of(optimizer), NULL, steps, .value = value,
-                                          .as_tuples = option_is_tuple(option)});
+            const char *step = arena_format(&chooser->export->arena, "param_groups.%s.%s", name, option);
+            add_value(chooser, below_name(chooser, optimizer, step), value_at(group, k));
         }
     }
 }
 
-/* The group of the --like checkpoint that has this one's first parameter; else the one in its place. */
-static json_t *like_group(const struct chooser *chooser, const json_t *group, size_t number)
+static void add_groups(struct chooser *chooser, const struct model *source)
 {
-    const struct catalog *like = chooser->export->options->like;
-    const json_t *groups = like ? json_object_get(like->facts, "groups") : NULL,
-                 *first = json_array_get(json_object_get(group, "params"), 0), *name;
-    json_t *candidate;
-    size_t g, i;
-    json_array_foreach (groups, g, candidate)
-        json_array_foreach (json_object_get(candidate, "params"), i, name)
-            if (json_equal(name, first))
-                return candidate;
-    return json_array_get(groups, number < json_array_size(groups) ? number : 0);
+    struct members members;
+    struct value *lists = xcalloc(chooser->optimizers.count, sizeof *lists);
+    members_find(source, &members);
+    for (size_t o = 0; o < chooser->optimizers.count; o++)
+        lists[o] = value_new_list(chooser->heap, NULL, 0);
+    for (size_t g = 0; g < source->groups.count; g++) {
+        const char *first = members_count(&members, g) ? members_at(&members, g, 0)->fqn : "";
+        struct value group = group_for(chooser, source, &members, g);
+        value_append(chooser->heap, lists[optimizer_for(chooser, first) - chooser->optimizers.at], &group, 1);
+    }
+    vec_each (optimizer, &chooser->optimizers) {
+        struct value groups = lists[optimizer - chooser->optimizers.at];
+        struct container place = below_name(chooser, optimizer->container, "param_groups");
+        struct out_key whole = key_at(place);
+        whole.value = groups;
+        for (size_t g = 0; optimizer->groups == GROUPS_FLAT && g < value_length(groups); g++)
+            add_flat_group(chooser, optimizer->container, value_at(groups, g));
+        if (value_length(groups) && optimizer->groups == GROUPS_WHOLE)
+            add(chooser, whole);
+        else if (value_length(groups) && optimizer->groups == GROUPS_NESTED)
+            add_value(chooser, place, groups);
+    }
+    members_free(&members);
+    free(lists);
 }
 
-static void add_groups(struct chooser *chooser, const json_t *groups)
+/* The rest is about the source's own flat keys. */
+
+/* What follows a container in a key, or NULL if the key lies elsewhere. */
+static const char *key_within(struct chooser *chooser, struct container container, const struct flat_key *key)
 {
-    const json_t *optimizer, *name;
-    size_t o, i;
-    json_array_foreach (chooser->optimizers, o, optimizer) {
-        json_t *own = export_keep(chooser->export, json_array());
-        for (size_t g = 0; g < json_array_size(groups); g++) {
-            const json_t *names = json_object_get(json_array_get(groups, g), "params");
-            const char *first = json_string_value(json_array_get(names, 0));
-            if (optimizer != optimizer_for(chooser, first ? first : ""))
-                continue;
-            json_t *group = json_deep_copy(json_array_get(groups, g)), *saved = json_array();
-            json_object_update_missing(group, like_group(chooser, group, g));
-            json_array_foreach (names, i, name)
-                json_array_append(saved, saved_name(chooser, optimizer, json_string_value(name)));
-            json_object_set_new(group, "params", saved);
-            json_array_append_new(own, group);
-        }
-        bool whole = text_is(json_get_text(optimizer, "groups_as"), "whole");
-        json_t *steps = steps_from(chooser, optimizer);
-        json_array_append_new(steps, json_string("param_groups"));
-        if (whole && json_array_size(own))
-            add(chooser, (struct out_key){folder_of(optimizer), NULL, steps, .value = own});
-        for (size_t g = 0; !whole && g < json_array_size(own); g++)
-            add_group(chooser, optimizer, json_array_get(own, g), g);
-    }
+    const char *rest =
+        text_is(container.folder, key->folder) ? text_after(key->key, joined(chooser, container.steps)) : NULL;
+    return rest && *rest && value_length(container.steps) ? text_after(rest, ".") : rest;
 }
 
 enum key_use { USE_OTHER, USE_GROUPS, USE_WHOLE_OPTIMIZER };
 
-static enum key_use use_of(const struct catalog *catalog, const struct dcp_key *key)
+static enum key_use use_of(struct chooser *chooser, const struct flat_key *key)
 {
-    const json_t *optimizer, *step;
-    size_t o, i;
-    json_array_foreach (json_object_get(catalog->facts, "optimizers"), o, optimizer) {
-        const char *rest = text_is(json_get_text(optimizer, "folder"), key->folder) &&
-                                   !text_is(json_get_text(optimizer, "keys"), "prefixed")
-                               ? key->key
-                               : NULL;
-        json_array_foreach (json_object_get(optimizer, "steps"), i, step) {
-            rest = text_after(rest, json_string_value(step));
-            rest = rest && *rest ? text_after(rest, ".") : rest;
-        }
+    vec_each (optimizer, &chooser->model->from->optimizers) {
+        const char *rest = optimizer->keys == KEYS_PREFIXED ? NULL : key_within(chooser, optimizer->container, key);
+        /* Old planners save a state dict without a tensor in it as one item. */
         if (text_is(rest, "") || (text_is(rest, "state") && key->bytes.window.file))
-            return USE_WHOLE_OPTIMIZER; /* without a tensor in it, old planners save it as one item */
+            return USE_WHOLE_OPTIMIZER;
         if (text_is(rest, "param_groups") || text_after(rest, "param_groups."))
             return USE_GROUPS;
     }
     return USE_OTHER;
 }
 
-/* The place in `steps` that follows the container's own, or 0 if they lead elsewhere. */
-static size_t place_below(const json_t *container, const struct dcp_key *key, const json_t *steps)
+/* A module's extra state, and a parameter's plain states, follow the new name of their owner. */
+static void follow_renaming(struct chooser *chooser, const struct flat_key *known, struct out_key *key)
 {
-    const json_t *own = json_object_get(container, "steps");
-    bool within = text_is(folder_of(container), key->folder);
-    for (size_t i = 0; i < json_array_size(own); i++)
-        within &= json_equal(json_array_get(own, i), json_array_get(steps, i));
-    return within ? json_array_size(own) + 1 : 0;
+    const struct provenance *from = chooser->model->from;
+    size_t place = strstr(known->key, "_extra_state") && key_within(chooser, from->weights, known)
+                       ? value_length(from->weights.steps)
+                       : SIZE_MAX;
+    vec_each (optimizer, &from->optimizers)
+        if (optimizer->keys == KEYS_NESTED && text_after(key_within(chooser, optimizer->container, known), "state."))
+            place = value_length(optimizer->container.steps) + 1;
+    const char *name = value_string(value_at(known->steps, place));
+    const struct param *saved = name ? model_param(chooser->model->saved, name) : NULL;
+    const struct param *now = saved ? model_param_at(chooser->model, saved->number) : NULL;
+    if (!now || text_is(now->fqn, saved->fqn))
+        return;
+    struct container renamed = {0};
+    for (size_t i = 0; i < value_length(known->steps); i++)
+        renamed =
+            i == place ? below_name(chooser, renamed, now->fqn) : below(chooser, renamed, value_at(known->steps, i));
+    key->steps = renamed.steps;
+    key->key = NULL;
 }
 
-/* A module's extra state, and a parameter's plain values, follow their owner's new name. */
-static void rename_owner(struct chooser *chooser, const struct dcp_key *known, struct out_key *key)
+/* Adds the source's items that are neither weights nor states. */
+static void add_other_items(struct chooser *chooser, bool keeps_groups)
 {
-    const json_t *facts = chooser->own->facts, *optimizer;
-    const json_t *model = json_object_get(facts, "model");
-    size_t o, after = model && strstr(known->key, "_extra_state") ? place_below(model, known, key->steps) : 0;
-    json_array_foreach (json_object_get(facts, "optimizers"), o, optimizer) {
-        size_t table = place_below(optimizer, known, key->steps);
-        if (table && text_is(json_string_value(json_array_get(key->steps, table - 1)), "state"))
-            after = table + 1;
-    }
-    const char *name = after ? json_string_value(json_array_get(key->steps, after - 1)) : NULL;
-    const char *renamed = name ? view_renamed(chooser->export->view, name, &chooser->export->arena) : NULL;
-    if (renamed != name) {
-        json_array_set_new((json_t *)key->steps, after - 1, json_text(renamed));
-        key->key = NULL;
-    }
-}
-
-/* The source's items that are neither weights nor states. */
-static void add_other_items(struct chooser *chooser, bool keep_groups)
-{
-    const struct view *view = chooser->export->view;
-    vec_each (known, &chooser->own->dcp_keys) {
-        const struct entry *entry = known->path ? snapshot_find(view->snapshot, known->path) : NULL;
-        const struct member *member = entry ? map_get(&view->by_path, entry->path) : NULL;
-        struct out_key key = repeat_key(chooser, known);
-        if ((entry && (entry->role != ROLE_EXTRA || !member)) ||
-            (!keep_groups && use_of(chooser->own, known) != USE_OTHER))
+    const struct model *model = chooser->model;
+    vec_each (known, &model->from->keys) {
+        const struct entry *entry = known->path ? model_follow(model, known->path) : NULL;
+        if ((known->path && (!entry || entry->role != ROLE_EXTRA)) ||
+            (!keeps_groups && use_of(chooser, known) != USE_OTHER))
             continue;
-        rename_owner(chooser, known, &key);
-        key.folder = chooser->layout == chooser->own ? key.folder : "";
+        struct out_key key = repeat_key(known);
+        if (model->is_renamed)
+            follow_renaming(chooser, known, &key);
+        key.folder = chooser->template == model->saved ? key.folder : "";
         if (known->bytes.window.file && !(entry && entry->changed_ns))
             key.bytes = &known->bytes;
-        else if (member && member->whole.tensor)
-            key.member = member;
+        else if (entry && entry->tensor)
+            key.entry = entry;
         else
             continue;
         add(chooser, key);
     }
+    for (size_t i = 0; model->from->keys.count && i < model->extras.count; i++)
+        if (model_extra_at(model, (int64_t)i))
+            export_carry(chooser->export, model_extra_at(model, (int64_t)i));
 }
 
-/* Adds what a template holds under extra/; its states have their keys already. */
-static void add_template(struct chooser *chooser, const char *folder, json_t *steps, const json_t *template)
+static bool can_keep_groups(struct chooser *chooser)
 {
-    const char *path = json_is_string(template) ? json_string_value(template) : json_get_text(template, "path"), *name;
-    const struct member *member = path ? map_get(&chooser->export->view->by_path, path) : NULL;
-    const json_t *inner;
-    size_t i;
-    if (member && member->entry->role == ROLE_EXTRA && !json_has_object(json_object_get(template, "value"))) {
-        map_put(&chooser->export->nested, member->path, member);
-        if (member->whole.tensor)
-            add(chooser, (struct out_key){folder, NULL, steps, member});
-        else
-            add_value(chooser, folder, steps, json_object_get(template, "value"), false);
-    }
-    json_array_foreach (template, i, inner)
-        add_template(chooser, folder, one_deeper(chooser, steps, json_integer((json_int_t)i)), inner);
-    json_object_foreach (json_object_get(template, "dict"), name, inner)
-        add_template(chooser, folder, one_deeper(chooser, steps, json_string(name)), inner);
+    const struct model *model = chooser->model;
+    if (chooser->template != model->saved || !groups_equal(model, model->saved))
+        return false;
+    vec_each (key, &model->from->keys)
+        if (model->state_count && key->bytes.window.file && use_of(chooser, key) == USE_WHOLE_OPTIMIZER)
+            return false;
+    return true;
 }
 
-/* For a source that is not DCP: the rest of its model's and its optimizer's state dicts. */
-static void add_structures(struct chooser *chooser)
+static void read_template(struct chooser *chooser)
 {
-    const struct view *view = chooser->export->view;
-    const json_t *structures = json_object_get(chooser->own->facts, "structures"), *template;
-    const char *key;
-    json_object_foreach (json_object_get(structures, "model"), key, template)
-        add_template(chooser, folder_of(chooser->model),
-                     one_deeper(chooser, json_object_get(chooser->model, "steps"),
-                                json_text(view_renamed(view, key, &chooser->export->arena))),
-                     template);
-    vec_each (parameter, &view->parameters) {
-        const json_t *optimizer = optimizer_for(chooser, parameter->fqn);
-        json_t *name = saved_name(chooser, optimizer, parameter->fqn);
-        if (!parameter->states.count || !json_is_string(name) || !text_is(json_get_text(optimizer, "keys"), "nested"))
-            continue;
-        json_object_foreach (json_object_get(json_object_get(structures, "states"), parameter->parameter->fqn), key,
-                             template) {
-            json_t *steps = steps_from(chooser, optimizer);
-            json_array_extend(steps, export_keep(chooser->export, json_pack("[s,O,s]", "state", name, key)));
-            add_template(chooser, folder_of(optimizer), steps, template);
-        }
+    const struct provenance *from = chooser->template ? chooser->template->from : NULL;
+    chooser->weights =
+        from && value_is_set(from->weights.steps) ? from->weights : below_name(chooser, (struct container){0}, "model");
+    chooser->weights.steps = value_copy(chooser->heap, chooser->weights.steps);
+    for (size_t i = 0; from && i < from->optimizers.count; i++) {
+        struct saved_optimizer optimizer = from->optimizers.at[i];
+        optimizer.container.steps = value_copy(chooser->heap, optimizer.container.steps);
+        vec_push(&chooser->optimizers, optimizer);
     }
-}
-
-static void read_layout(struct chooser *chooser)
-{
-    struct export *export = chooser->export;
-    const json_t *facts = chooser->layout ? chooser->layout->facts : NULL, *groups = json_object_get(facts, "groups"),
-                 *optimizer, *name;
-    chooser->model = json_object_get(facts, "model");
-    chooser->optimizers = json_object_get(facts, "optimizers");
-    if (!chooser->model)
-        chooser->model = export_keep(export, json_pack("{s:[s]}", "steps", "model"));
-    if (!json_array_size(chooser->optimizers)) { /* beside the model */
-        json_t *steps = steps_from(chooser, chooser->model);
-        json_array_remove(steps, json_array_size(steps) - 1);
-        json_array_append_new(steps, json_string("optimizer"));
-        chooser->optimizers =
-            export_keep(export, json_pack("[{s:O,s:s,s:s,s:s}]", "steps", steps, "folder", folder_of(chooser->model),
-                                          "keys", "nested", "groups_as", "nested"));
+    if (!chooser->optimizers.count) { /* A new optimizer goes beside the model. */
+        struct container parent = {.folder = chooser->weights.folder};
+        for (size_t i = 0; i + 1 < value_length(chooser->weights.steps); i++)
+            parent = below(chooser, parent, value_at(chooser->weights.steps, i));
+        vec_push(&chooser->optimizers, (struct saved_optimizer){.container = below_name(chooser, parent, "optimizer")});
     }
-    size_t g = 0, o, i;
-    json_array_foreach (chooser->optimizers, o, optimizer)
-        for (json_int_t left = json_integer_value(json_object_get(optimizer, "group_count")); left > 0; left--, g++)
-            json_array_foreach (json_object_get(json_array_get(groups, g), "params"), i, name)
-                map_put(&chooser->optimizer_of, json_string_value(name), optimizer);
-    for (size_t k = 0; chooser->layout && k < chooser->layout->dcp_keys.count; k++)
-        if (chooser->layout->dcp_keys.at[k].path)
-            map_put(&chooser->layout_keys, chooser->layout->dcp_keys.at[k].path, &chooser->layout->dcp_keys.at[k]);
+    for (size_t i = 0; from && i < from->keys.count; i++)
+        if (from->keys.at[i].path)
+            map_put(&chooser->template_keys, from->keys.at[i].path, &from->keys.at[i]);
 }
 
 static void note_unmatched(struct chooser *chooser)
 {
-    const char *first = NULL;
-    size_t count = 0;
-    vec_each (key, &chooser->layout->dcp_keys)
-        if (!map_get(&chooser->taken, arena_format(&chooser->export->arena, "%s/%s", key->folder, key->key)) &&
-            count++ == 0)
-            first = key->key;
-    if (count)
-        export_note(chooser->export, "lacks %zu keys that the --like checkpoint has, such as %s", count, first);
+    struct tally lacking = {0};
+    vec_each (key, &chooser->template->from->keys)
+        if (!map_get(&chooser->taken, full_name(chooser, key->folder, key->key)) && lacking.count++ == 0)
+            lacking.first = key->key;
+    if (lacking.count)
+        export_note(chooser->export, "lacks %zu keys that the --like checkpoint has, such as %s", lacking.count,
+                    lacking.first);
 }
 
-/* A loader takes the options by the group's position, whichever parameters that has. */
-static void note_other_grouping(struct export *export, const json_t *ours, const json_t *theirs)
+/* A loader takes the options by the group's position, whichever parameters that group has. */
+static void note_other_grouping(struct chooser *chooser, const param_list *optimized)
 {
-    struct map group_of = {0};
-    const json_t *group, *name;
-    const char *stray = NULL;
-    size_t g, i;
-    json_array_foreach (theirs, g, group)
-        json_array_foreach (json_object_get(group, "params"), i, name)
-            map_put(&group_of, json_string_value(name), group);
-    json_array_foreach (ours, g, group) {
-        json_array_foreach (json_object_get(group, "params"), i, name) {
-            const json_t *other = map_get(&group_of, json_string_value(name));
-            stray = !stray && other && other != json_array_get(theirs, g) ? json_string_value(name) : stray;
-        }
-    }
-    if (stray)
-        export_note(export,
+    vec_each (param, optimized) {
+        const struct param *theirs = in_template(chooser, (*param)->fqn);
+        if (!theirs || theirs->group == NONE || (*param)->group == NONE || theirs->group == (*param)->group)
+            continue;
+        export_note(chooser->export,
                     "puts %s in another group than the --like checkpoint does, so the trainer may give it that other "
                     "group's options; set the options again after loading, or edit param_groups.json",
-                    stray);
-    map_free(&group_of);
+                    (*param)->fqn);
+        return;
+    }
 }
 
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
 {
-    const struct view *view = export->view;
-    const struct catalog *own = view->snapshot->catalog, *like = export->options->like;
-    struct chooser chooser = {export, plan, own, like ? like : own->dcp_keys.count ? own : NULL};
-    read_layout(&chooser);
-    bool keep_groups = !like && own->dcp_keys.count && json_equal(view->groups, json_object_get(own->facts, "groups"));
-    vec_each (key, &own->dcp_keys)
-        keep_groups = keep_groups && !(use_of(own, key) == USE_WHOLE_OPTIMIZER && has_states(view));
-    vec_each (member, &view->members)
-        if (member->entry->role != ROLE_EXTRA && member_is_present(member))
-            add_member(&chooser, member);
-    if (!keep_groups && has_optimizer(view))
-        add_groups(&chooser,
-                   like && !json_array_size(view->groups) ? json_object_get(like->facts, "groups") : view->groups);
-    add_other_items(&chooser, keep_groups);
-    if (!own->dcp_keys.count)
-        add_structures(&chooser);
+    const struct model *model = export->model, *like = export->options->like;
+    struct chooser chooser = {.export = export, .heap = export->values, .plan = plan, .model = model};
+    param_list optimized = {0};
+    chooser.template = like ? like : model->from->keys.count ? model->saved : NULL;
+    read_template(&chooser);
+    model_optimized(model, &optimized);
+    vec_each (param, &optimized)
+        if ((*param)->state_count)
+            add_states(&chooser, *param);
+    model_each_param(param, model) add_weight(&chooser, param);
+    bool keeps_groups = can_keep_groups(&chooser);
+    if (!keeps_groups && model_has_optimizer(model))
+        add_groups(&chooser, like && !model->groups.count ? like : model);
+    add_other_items(&chooser, keeps_groups);
+    if (plan->keys.count > MAX_ITEMS)
+        export_refuse(export, "it would be past the limit of 4 Mi keys; use a view that leaves some out");
     if (like)
         note_unmatched(&chooser);
-    if (like && has_optimizer(view))
-        note_other_grouping(export, view->groups, json_object_get(like->facts, "groups"));
-    map_free(&chooser.layout_keys);
-    map_free(&chooser.optimizer_of);
+    if (like && model_has_optimizer(model))
+        note_other_grouping(&chooser, &optimized);
+    vec_free(&optimized);
+    vec_free(&chooser.optimizers);
+    map_free(&chooser.template_keys);
     map_free(&chooser.taken);
 }

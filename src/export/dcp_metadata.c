@@ -84,13 +84,13 @@ static void write_properties(struct buffer *out, enum dtype dtype)
 
 static void write_description(struct buffer *out, const struct out_key *key, const struct chunk *chunks)
 {
-    if (!key->member || key->as_number) {
+    if (!key->entry || key->as_number) {
         new_object(out, BYTES);
         return;
     }
     open_object(out, TENSOR);
     pickle_string(out, "properties");
-    write_properties(out, key->member->whole.dtype);
+    write_properties(out, key->entry->tensor->dtype);
     pickle_string(out, "size");
     write_size(out, key->shape.dim, key->shape.ndim);
     pickle_string(out, "chunks");
@@ -140,14 +140,14 @@ static void write_storage(struct buffer *out, const struct chunk *chunk, int64_t
 static void write_steps(struct buffer *out, const struct out_key *key)
 {
     pickle_op(out, OP_MARK);
-    if (!key->steps)
+    if (!value_is_set(key->steps))
         pickle_string(out, key->key);
-    for (size_t i = 0; i < json_array_size(key->steps); i++) {
-        const json_t *step = json_array_get(key->steps, i);
-        if (json_is_string(step))
-            pickle_string(out, json_string_value(step));
+    for (size_t i = 0; i < value_length(key->steps); i++) {
+        struct value step = value_at(key->steps, i);
+        if (value_string(step))
+            pickle_string(out, value_string(step));
         else
-            pickle_int(out, json_integer_value(step));
+            pickle_int(out, value_int_or(step, 0));
     }
     pickle_op(out, OP_TUPLE);
 }

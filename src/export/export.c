@@ -1,56 +1,51 @@
-#include <stdarg.h>
-#include <stdio.h>
-
-#include "base/checked.h"
 #include "export/exporter.h"
 
-static bool has_role(const struct view *view, enum role role)
-{
-    vec_each (member, &view->members)
-        if (member->entry->role == role && member_is_present(member))
-            return true;
-    return false;
-}
-
-static bool has_weights(const struct view *view)
-{
-    return has_role(view, ROLE_MODEL);
-}
-
-bool has_states(const struct view *view)
-{
-    return has_role(view, ROLE_STATE);
-}
-
-bool has_optimizer(const struct view *view)
-{
-    return has_states(view) ||
-           (json_array_size(view->groups) && !view->spec.only.count && !globs_match(&view->spec.skip, "optim/"));
-}
-
-static bool has_either(const struct view *view)
-{
-    return has_weights(view) || has_optimizer(view);
-}
-
-const struct export_kind EXPORT_KINDS[] = {
-    {"dcp", true, has_either, plan_dcp},
-    {"hf", true, has_weights, plan_hf},
-    {"model.safetensors", false, has_weights, plan_model_safetensors},
-    {"optim.safetensors", false, has_states, plan_optim_safetensors},
-    {"optimizer.pt", false, offers_optimizer, plan_optimizer},
-    {"state.pt", false, has_either, plan_state},
-    {"universal", true, offers_universal, plan_universal},
+const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT] = {
+    {.name = "dcp", .is_folder = true, .holds = HOLDS_ALL, .plan = plan_dcp},
+    {.name = "hf", .is_folder = true, .holds = HOLDS_WEIGHTS, .plan = plan_hf},
+    {.name = "model.safetensors", .holds = HOLDS_WEIGHTS, .plan = plan_model_safetensors},
+    {.name = "optim.safetensors",
+     .holds = HOLDS_OPTIMIZER,
+     .obstacle = obstacle_to_optim_safetensors,
+     .plan = plan_optim_safetensors},
+    {.name = "optimizer.pt", .holds = HOLDS_OPTIMIZER, .obstacle = obstacle_to_optimizer, .plan = plan_optimizer},
+    {.name = "state.pt", .holds = HOLDS_ALL, .plan = plan_state},
+    {.name = "universal",
+     .is_folder = true,
+     .holds = HOLDS_ALL,
+     .obstacle = obstacle_to_universal,
+     .plan = plan_universal},
 };
-const size_t EXPORT_KIND_COUNT = COUNT_OF(EXPORT_KINDS);
+
+const char *export_absence(const struct export_kind *kind, const struct model *model)
+{
+    static const char *const lacks[][2] = {
+        [HOLDS_WEIGHTS] = {"the checkpoint has no weights under model/; if they are under extra/, try --model-key",
+                           "the view leaves out every weight"},
+        [HOLDS_OPTIMIZER] = {"the checkpoint has no optimizer; `ckptfs prime --optimizer NAME` makes one",
+                             "the view leaves out the optimizer"},
+        [HOLDS_ALL] = {"the checkpoint has neither weights nor an optimizer; problems.txt may say why",
+                       "the view leaves out every weight and state"},
+    };
+    unsigned has = (model->weight_count ? HOLDS_WEIGHTS : 0) | (model_has_optimizer(model) ? HOLDS_OPTIMIZER : 0);
+    unsigned had =
+        (model->saved->weight_count ? HOLDS_WEIGHTS : 0) | (model_has_optimizer(model->saved) ? HOLDS_OPTIMIZER : 0);
+    if (!(has & kind->holds))
+        return lacks[kind->holds][model->is_filtered && had & kind->holds];
+    return kind->obstacle ? kind->obstacle(model) : NULL;
+}
 
 struct export *export_make(const struct export_kind *kind, const struct view *view,
                            const struct export_options *options)
 {
-    struct export *export = xcalloc(1, sizeof *export);
-    export->view = view;
-    export->options = options;
+    struct export *export = xmalloc(sizeof *export);
+    *export =
+        (struct export){.kind = kind, .view = view, .model = view->model, .options = options, .values = pickle_new()};
     kind->plan(export);
+    export_account(export);
+    map_free(&export->accounted);
+    for (size_t i = 0; kind->is_folder && i < export->files.count; i++)
+        path_tree_add(&export->tree, strchr(export->files.at[i]->name, '/') + 1, export->files.at[i]);
     return export;
 }
 
@@ -58,17 +53,11 @@ void export_free(struct export *export)
 {
     if (!export)
         return;
-    if (export->free_plan)
-        export->free_plan(export->plan);
-    vec_each (file, &export->opened)
-        file_free(*file);
-    vec_each (value, &export->values)
-        json_decref(*value);
-    map_free(&export->nested);
-    vec_free(&export->opened);
-    vec_free(&export->values);
+    path_tree_free(&export->tree);
+    pickle_free(export->values);
     vec_free(&export->files);
     vec_free(&export->notes);
+    vec_free(&export->side_files);
     arena_free(&export->arena);
     free(export);
 }
@@ -90,12 +79,10 @@ uint64_t export_size(const struct export *export, struct export_file *file)
     return file->size_plus_one - 1;
 }
 
-struct export_file *export_add(struct export *export, const char *name,
-                               void (*build)(const struct export *, const struct export_file *, struct vfile *),
-                               const void *subject)
+struct export_file *export_add(struct export *export, const char *name, file_builder *build, const void *subject)
 {
     struct export_file *file = arena_new(&export->arena, struct export_file);
-    *file = (struct export_file){arena_strdup(&export->arena, name), build, subject};
+    *file = (struct export_file){.name = arena_strdup(&export->arena, name), .build = build, .subject = subject};
     vec_push(&export->files, file);
     return file;
 }
@@ -122,75 +109,35 @@ void export_add_copy(struct export *export, const char *name, struct file *file,
     export_add(export, name, build_copy, file)->original = is_original ? file : NULL;
 }
 
-struct file *export_open(struct export *export, const char *folder, const char *name)
-{
-    vec_push(&export->opened, file_new(folder, name));
-    return export->opened.at[export->opened.count - 1];
-}
-
-json_t *export_keep(struct export *export, json_t *value)
-{
-    vec_push(&export->values, value);
-    return value;
-}
-
-void export_note(struct export *export, const char *format, ...)
-{
-    char text[1024];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
-    va_end(args);
-    vec_push(&export->notes, arena_strdup(&export->arena, text));
-}
-
-struct tally {
-    size_t count;
-    const char *first;
+struct pickled {
+    struct value value;
+    enum unpickler unpickler;
 };
 
-static void count(struct tally *tally, bool counts, const char *path)
+static void build_value(const struct export *export, const struct export_file *file, struct vfile *out)
 {
-    if (counts && tally->count++ == 0)
-        tally->first = path;
+    const struct pickled *pickled = file->subject;
+    struct torch_writer writer;
+    torch_writer_begin(&writer);
+    torch_writer_value(&writer, export->model, pickled->value, pickled->unpickler);
+    torch_writer_end(&writer, out);
 }
 
-void export_check(struct export *export, unsigned carries)
+void export_add_value(struct export *export, const char *name, struct value value, enum unpickler unpickler)
 {
-    const struct view *view = export->view;
-    const struct catalog *catalog = view->snapshot->catalog;
-    struct tally extras = {0}, missing = {0}, unnamed = {0};
-    bool picked = view->spec.only.count || view->spec.skip.count; /* the user has said what is wanted */
-    if (!picked && ((carries & CARRIES_MODEL && catalog_fact(catalog, "lost_model")) ||
-                    (carries & CARRIES_OPTIMIZER && catalog_fact(catalog, "lost_optimizer"))))
-        export->refusal = arena_format(&export->arena,
-                                       "it would lack tensors that are lost or could not be put together (%s). A view "
-                                       "with only= or skip= exports what is left",
-                                       problems_first(&view->snapshot->catalog->problems, &export->arena));
-    vec_each (member, &view->members) {
-        count(&extras, member->entry->role == ROLE_EXTRA && !map_get(&export->nested, member->path), member->path);
-        count(&missing, member->entry->origin == ORIGIN_MISSING, member->path);
-        count(&unnamed, member->entry->named_by == NAMED_NONE, member->path);
-    }
-    if (extras.count &&
-        (carries & (CARRIES_MODEL | CARRIES_OPTIMIZER | CARRIES_EXTRAS)) == (CARRIES_MODEL | CARRIES_OPTIMIZER))
-        export_note(export, "does not carry the %zu items under extra/, such as %s", extras.count, extras.first);
-    if (missing.count && carries & CARRIES_OPTIMIZER)
-        export_note(export, "lacks %zu missing states, such as %s; `ckptfs prime` makes them", missing.count,
-                    missing.first);
-    if (unnamed.count && carries & CARRIES_OPTIMIZER)
-        export_note(export, "has %zu states without a parameter's name, such as %s; name them with --names",
-                    unnamed.count, unnamed.first);
+    struct pickled pickled = {.value = value, .unpickler = unpickler};
+    export_add(export, name, build_value, arena_copy(&export->arena, &pickled, sizeof pickled));
 }
 
-void members_of(const struct view *view, enum role role, members *list)
+static void free_file(void *file)
 {
-    vec_each (member, &view->members)
-        if (member->entry->role == role && member_is_present(member))
-            vec_push(list, member);
+    file_free(file);
 }
 
-void write_member(struct torch_writer *writer, const struct member *member)
+struct file *export_open(struct export *export, const char *folder, const char *name)
 {
-    (member->entry->is_number ? torch_writer_number : torch_writer_tensor)(writer, &member->whole, member->path);
+    struct file *file = file_new(folder, name);
+    arena_defer(&export->arena, free_file, file);
+    vec_push(&export->side_files, file->path);
+    return file;
 }

@@ -1,12 +1,13 @@
-/* Whole checkpoints in other trainers' formats, as virtual files. */
+/* An export is a whole checkpoint in some trainer's format, as virtual files. It is planned from a view alone. */
 #pragma once
 
 #include "export/vfile.h"
 #include "view/view.h"
 
 struct export_options {
-    const struct catalog *like; /* or NULL */
-    const char *hf_assets;      /* a resolved folder, or NULL */
+    const struct model *like; /* or NULL */
+    const char *hf_assets;    /* a resolved folder, or NULL */
+    bool inexact;             /* what would resume wrongly is noted instead of refused */
 };
 
 struct export;
@@ -14,43 +15,59 @@ struct export;
 struct export_file {
     const char *name; /* below export/ */
     void (*build)(const struct export *export, const struct export_file *file, struct vfile *out);
-    const void *subject;   /* the builder's own */
-    size_t first, count;   /* likewise */
-    struct file *original; /* set if it is a whole file of the checkpoint, which a link could stand for */
-    bool completes;        /* loaders take its presence to mean that the rest is there */
-    _Atomic uint64_t size_plus_one;
+    const void *subject;            /* the builder's own */
+    size_t first, count;            /* likewise */
+    struct file *original;          /* set if it is a whole file of the checkpoint, which a link could stand for */
+    bool completes;                 /* loaders take its presence to mean that the rest is there */
+    _Atomic uint64_t size_plus_one; /* 0 until it has been built once */
 };
+
+/* What an export is meant to hold, and so has to account for. */
+enum { HOLDS_WEIGHTS = 1, HOLDS_OPTIMIZER = 2, HOLDS_ALL = HOLDS_WEIGHTS | HOLDS_OPTIMIZER };
 
 struct export_kind {
     const char *name;
     bool is_folder;
-    bool (*is_offered)(const struct view *view);
+    unsigned holds;
+    /* Says why a model that has something of `holds` still cannot have this export, or gives NULL. It may be NULL. */
+    const char *(*obstacle)(const struct model *model);
     void (*plan)(struct export *export);
 };
 
-extern const struct export_kind EXPORT_KINDS[];
-extern const size_t EXPORT_KIND_COUNT;
+enum { EXPORT_KIND_COUNT = 7 };
+extern const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT];
 
-/* Does not change once made, and is safe from any thread. It borrows the view and the options. */
+/* How many things there are of some sort, and the name of the first. */
+struct tally {
+    size_t count;
+    const char *first;
+};
+
+/* An export does not change once made, and is safe from any thread. It borrows the view and the options. */
 struct export
 {
+    const struct export_kind *kind;
     const struct view *view;
+    const struct model *model; /* of the view */
     const struct export_options *options;
     VEC(struct export_file *) files;
-    strings notes;       /* what it cannot carry over */
-    const char *refusal; /* why it would be wrong to load it, or NULL */
+    struct path_tree tree; /* of a folder: its files, by their names within it */
+    strings notes;         /* what it lacks, and what else its user must know */
+    const char *refusal;   /* why it would be wrong to load it, or NULL */
+    strings side_files;    /* the paths of the files that it reads besides the checkpoint's */
 
-    void *plan; /* the kind's own, in the arena */
-    void (*free_plan)(void *plan);
-    struct map nested; /* paths of the catalog that it carries inside a list or dict */
-    VEC(struct file *) opened;
-    VEC(json_t *) values;
+    void *plan;              /* the kind's own */
+    struct pickle *values;   /* a heap for the values that the plan makes */
+    struct map accounted;    /* the entries that it carries, or has said that it leaves out */
+    struct tally unwritable; /* the values that it cannot write */
     struct arena arena;
 };
 
-/* Reads no tensor data. */
+/* Says why the model has no export of this kind, or gives NULL if it has one. */
+const char *export_absence(const struct export_kind *kind, const struct model *model);
 struct export *export_make(const struct export_kind *kind, const struct view *view,
                            const struct export_options *options) NEVER_NULL;
 void export_free(struct export *export);
+
 struct vfile *export_build(const struct export *export, struct export_file *file) NEVER_NULL;
 uint64_t export_size(const struct export *export, struct export_file *file);

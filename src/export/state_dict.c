@@ -1,148 +1,176 @@
-/* state.pt, keyed by FQN as get_state_dict gives it, and optimizer.pt, keyed by position as optimizer.state_dict() is.
+/* state.pt, which is keyed by FQN as get_state_dict() gives it, and optimizer.pt, which is keyed by position as
+ * optimizer.state_dict() is. Each is planned as one value, with a reference for every entry. */
+#include "export/exporter.h"
+
+static struct value carried(struct export *export, const struct entry *entry)
+{
+    export_carry(export, entry);
+    return value_new_reference(export->values, entry->root_path);
+}
+
+static void put(struct pickle *heap, struct value dict, struct value key, struct value value)
+{
+    value_append(heap, dict, (struct value[]){key, value}, 2);
+}
+
+/* The nested states go first, since the entries that they hold must not appear again under their dotted names. */
+struct value states_value(struct export *export, const struct param *param, enum unpickler unpickler)
+{
+    struct pickle *heap = export->values;
+    struct value states = value_new_dict(heap, NULL, 0), nested = value_new_dict(heap, NULL, 0);
+    for (size_t i = 0; i < value_length(param->nested_states); i++) {
+        struct value key = value_key(param->nested_states, i), state = value_at(param->nested_states, i);
+        if (export_carry_value(export, state, unpickler, param->fqn, key))
+            put(heap, nested, key, state);
+    }
+    for (size_t i = 0; i < param->state_count; i++)
+        if (!map_get(&export->accounted, param->states[i]->root_path))
+            put(heap, states, value_new_string(heap, param->states[i]->state), carried(export, param->states[i]));
+    for (size_t i = 0; i < value_length(nested); i++)
+        put(heap, states, value_key(nested, i), value_at(nested, i));
+    return states;
+}
+
+struct value writable_group(struct export *export, struct value group, struct value tensors, enum unpickler unpickler)
+{
+    struct value writable = value_new_dict(export->values, NULL, 0);
+    for (size_t i = 0; i < value_length(group); i++) {
+        struct value key = value_key(group, i), option = value_at(group, i);
+        struct value saved = value_string(key) ? value_get(tensors, value_string(key)) : (struct value){0};
+        if (value_is_set(saved) && export_carry_value(export, saved, unpickler, "a group", key))
+            put(export->values, writable, key, saved);
+        else if (export_carry_value(export, option, unpickler, "a group", key))
+            put(export->values, writable, key, option);
+    }
+    return writable;
+}
+
+static struct value optimizer_value(struct export *export, bool by_position)
+{
+    const struct model *model = export->model;
+    struct pickle *heap = export->values;
+    struct value states = value_new_dict(heap, NULL, 0), groups = value_new_list(heap, NULL, 0);
+    struct members members;
+    members_find(model, &members);
+    for (size_t i = 0; i < members.all.count; i++) {
+        const struct param *param = members.all.at[i];
+        if (param->state_count && !(by_position && param->group == NONE))
+            put(heap, states, by_position ? value_new_int(heap, (int64_t)i) : value_new_string(heap, param->fqn),
+                states_value(export, param, UNPICKLER_WEIGHTS_ONLY));
+        for (size_t k = 0; by_position && param->group == NONE && k < param->state_count; k++)
+            export_leave_out(export, param->states[k], ", which is in no group and so has no position");
+    }
+    for (size_t g = 0; g < model->groups.count; g++) {
+        struct value params = by_position ? value_new_list(heap, NULL, 0) : group_fqns(&members, g, heap);
+        for (size_t i = members.starts[g]; by_position && i < members.starts[g + 1]; i++)
+            value_append(heap, params, (struct value[]){value_new_int(heap, (int64_t)i)}, 1);
+        struct value group = writable_group(export, group_value(model, &members, g, params, heap),
+                                            model->groups.at[g].tensor_options, UNPICKLER_WEIGHTS_ONLY);
+        value_append(heap, groups, &group, 1);
+    }
+    members_free(&members);
+    struct value items[] = {value_new_string(heap, "state"), states, value_new_string(heap, "param_groups"), groups};
+    return value_new_dict(heap, items, 4);
+}
+
+static struct value weights_value(struct export *export)
+{
+    struct pickle *heap = export->values;
+    struct value weights = value_new_dict(heap, NULL, 0);
+    model_each_param(param, export->model)
+    {
+        struct value fqn = value_new_string(heap, param->fqn);
+        if (param->weight)
+            put(heap, weights, fqn, carried(export, param->weight));
+        else if (value_kind(param->extra_state) != VALUE_ABSENT &&
+                 export_carry_value(export, param->extra_state, UNPICKLER_WEIGHTS_ONLY, "the model", fqn))
+            put(heap, weights, fqn, param->extra_state);
+    }
+    return weights;
+}
+
+struct state_plan {
+    struct value weights, module_metadata, optimizer; /* each may be absent */
+};
+
+/* Modules find their saved versions in the `_metadata` attribute of a state dict, which only an OrderedDict can have.
  */
-#include "export/structures.h"
-
-static void write_states(struct torch_writer *writer, const struct export *export,
-                         const struct view_parameter *parameter)
-{
-    const struct structures *structures = export->plan;
-    pickle_open_dict(&writer->pickle);
-    vec_each (state, &parameter->states) {
-        if (map_get(&export->nested, (*state)->entry->path))
-            continue;
-        pickle_string(&writer->pickle, (*state)->entry->state);
-        write_member(writer, *state);
-    }
-    structures_write(writer, structures, json_object_get(structures->states, parameter->parameter->fqn), false);
-    pickle_close_dict(&writer->pickle);
-}
-
-static void write_groups(struct torch_writer *writer, const struct structures *structures, const json_t *groups,
-                         bool by_position)
+static void write_weights(struct torch_writer *writer, const struct export *export, const struct state_plan *plan)
 {
     struct buffer *out = &writer->pickle;
-    const json_t *group, *name;
-    size_t g, i;
-    int64_t position = 0;
-    pickle_string(out, "param_groups");
-    pickle_op(out, OP_EMPTY_LIST);
-    json_array_foreach (groups, g, group) {
-        pickle_open_dict(out);
-        torch_writer_options(writer, group);
-        structures_write(writer, structures, json_array_get(structures->options, g), true); /* the later pair counts */
-        pickle_string(out, "params");
-        pickle_op(out, OP_EMPTY_LIST);
-        json_array_foreach (json_object_get(group, "params"), i, name) {
-            if (by_position)
-                pickle_int(out, position++);
-            else
-                pickle_string(out, json_string_value(name));
-            pickle_op(out, OP_APPEND);
-        }
-        pickle_close_dict(out);
-        pickle_op(out, OP_APPEND);
+    if (!value_is_set(plan->module_metadata)) {
+        torch_writer_value(writer, export->model, plan->weights, UNPICKLER_WEIGHTS_ONLY);
+        return;
     }
-}
-
-static void write_optimizer(struct torch_writer *writer, const struct export *export, bool by_position)
-{
-    const struct view *view = export->view;
-    struct buffer *out = &writer->pickle;
-    struct map by_name = {0};
-    const json_t *group, *name;
-    size_t g, i;
-    int64_t position = 0;
+    pickle_global(out, "collections", "OrderedDict");
+    pickle_op(out, OP_EMPTY_TUPLE);
+    pickle_op(out, OP_REDUCE);
+    pickle_op(out, OP_MARK);
+    for (size_t i = 0; i < value_length(plan->weights); i++) {
+        pickle_string(out, value_string(value_key(plan->weights, i)));
+        torch_writer_value(writer, export->model, value_at(plan->weights, i), UNPICKLER_WEIGHTS_ONLY);
+    }
+    pickle_op(out, OP_SETITEMS);
     pickle_open_dict(out);
-    pickle_string(out, "state");
-    pickle_open_dict(out);
-    vec_each (parameter, &view->parameters) {
-        if (parameter->states.count && by_position) {
-            map_put(&by_name, parameter->fqn, parameter);
-        } else if (parameter->states.count) {
-            pickle_string(out, parameter->fqn);
-            write_states(writer, export, parameter);
-        }
-    }
-    json_array_foreach (view->groups, g, group) {
-        json_array_foreach (json_object_get(group, "params"), i, name) {
-            const struct view_parameter *parameter = map_get(&by_name, json_string_value(name));
-            if (parameter) {
-                pickle_int(out, position);
-                write_states(writer, export, parameter);
-            }
-            position++;
-        }
-    }
+    pickle_string(out, "_metadata");
+    torch_writer_value(writer, export->model, plan->module_metadata, UNPICKLER_WEIGHTS_ONLY);
     pickle_close_dict(out);
-    write_groups(writer, export->plan, view->groups, by_position);
-    pickle_close_dict(out);
-    map_free(&by_name);
+    pickle_op(out, OP_BUILD);
 }
 
 static void build_state(const struct export *export, const struct export_file *file, struct vfile *out)
 {
-    (void)file;
+    const struct state_plan *plan = file->subject;
     struct torch_writer writer;
-    members weights = {0};
-    members_of(export->view, ROLE_MODEL, &weights);
     torch_writer_begin(&writer);
     pickle_open_dict(&writer.pickle);
     pickle_string(&writer.pickle, "model");
-    pickle_open_dict(&writer.pickle);
-    vec_each (weight, &weights) {
-        pickle_string(&writer.pickle, (*weight)->fqn);
-        write_member(&writer, *weight);
-    }
-    const struct structures *structures = export->plan;
-    structures_write(&writer, structures, structures->model, false);
-    pickle_close_dict(&writer.pickle);
-    if (has_optimizer(export->view)) {
+    write_weights(&writer, export, plan);
+    if (value_is_set(plan->optimizer)) {
         pickle_string(&writer.pickle, "optimizer");
-        write_optimizer(&writer, export, false);
+        torch_writer_value(&writer, export->model, plan->optimizer, UNPICKLER_WEIGHTS_ONLY);
     }
     pickle_close_dict(&writer.pickle);
     torch_writer_end(&writer, out);
-    vec_free(&weights);
 }
 
 void plan_state(struct export *export)
 {
-    structures_plan(export, CARRIES_MODEL | CARRIES_OPTIMIZER);
-    export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER);
-    export_add(export, "state.pt", build_state, NULL);
-}
-
-static void build_optimizer(const struct export *export, const struct export_file *file, struct vfile *out)
-{
-    (void)file;
-    struct torch_writer writer;
-    torch_writer_begin(&writer);
-    write_optimizer(&writer, export, true);
-    torch_writer_end(&writer, out);
+    struct state_plan *plan = arena_new(&export->arena, struct state_plan);
+    struct value metadata = export->model->module_metadata;
+    plan->weights = weights_value(export);
+    if (value_is_set(metadata) && export_carry_value(export, metadata, UNPICKLER_WEIGHTS_ONLY, "the model",
+                                                     value_new_string(export->values, "_metadata")))
+        plan->module_metadata = metadata;
+    if (model_has_optimizer(export->model))
+        plan->optimizer = optimizer_value(export, false);
+    export_add(export, "state.pt", build_state, plan);
 }
 
 /* Positions mean something only while the groups list just what the saved optimizer had. */
-bool offers_optimizer(const struct view *view)
+const char *obstacle_to_optimizer(const struct model *model)
 {
-    const struct catalog *catalog = view->snapshot->catalog;
-    const json_t *saved = json_object_get(catalog->facts, "groups");
-    bool same = catalog_fact(catalog, "order_known") && json_array_size(saved) <= json_array_size(view->groups) &&
-                has_optimizer(view);
-    for (size_t g = 0; same && g < json_array_size(saved); g++) {
-        const json_t *then = json_object_get(json_array_get(saved, g), "params"),
-                     *now = json_object_get(json_array_get(view->snapshot->groups, g), "params");
-        same = json_equal(then, now) &&
-               json_array_size(now) == json_array_size(json_object_get(json_array_get(view->groups, g), "params"));
+    const struct model *saved = model->saved;
+    if (!model->from->traits.order_known)
+        return "it is keyed by position, and the checkpoint does not show the order of one optimizer's parameters; "
+               "state.pt is keyed by name";
+    struct members then, now;
+    members_find(saved, &then);
+    members_find(model, &now);
+    bool same = saved->groups.count <= model->groups.count;
+    for (size_t g = 0; same && g < saved->groups.count; g++) {
+        same = members_count(&then, g) == members_count(&now, g);
+        for (size_t i = 0; same && i < members_count(&then, g); i++)
+            same = members_at(&then, g, i)->number == members_at(&now, g, i)->number;
     }
-    return same;
+    members_free(&then);
+    members_free(&now);
+    return same ? NULL
+                : "it is keyed by position, and the overlay or the view has changed which parameters the groups list; "
+                  "state.pt is keyed by name";
 }
 
 void plan_optimizer(struct export *export)
 {
-    structures_plan(export, CARRIES_OPTIMIZER);
-    export_check(export, CARRIES_OPTIMIZER);
-    vec_each (parameter, &export->view->parameters)
-        if (parameter->states.count && !parameter->parameter->group)
-            export_note(export, "leaves out %s, which is in no group and so has no position", parameter->path);
-    export_add(export, "optimizer.pt", build_optimizer, NULL);
+    export_add_value(export, "optimizer.pt", optimizer_value(export, true), UNPICKLER_WEIGHTS_ONLY);
 }

@@ -1,5 +1,6 @@
 #include "export/torch_file.h"
 
+#include <assert.h>
 #include <stdio.h>
 
 #include "codec/torchsave.h"
@@ -27,28 +28,45 @@ void torch_writer_number(struct torch_writer *writer, const struct region *regio
     if ((is_whole ? region_read(region, DT_INT64, 0, sizeof whole, &whole, &writer->failure)
                   : region_read_number(region, &real, &writer->failure)) < 0)
         error_prefix(&writer->failure, "%s", name);
-    json_t *number = is_whole                        ? json_integer(whole)
-                     : dtype_is_float(region->dtype) ? json_number(real)
-                                                     : json_integer((json_int_t)real);
-    pickle_json(&writer->pickle, number, false);
-    json_decref(number);
+    if (dtype_is_float(region->dtype))
+        pickle_float(&writer->pickle, real);
+    else
+        pickle_int(&writer->pickle, is_whole ? whole : (int64_t)real);
 }
 
-bool option_is_tuple(const char *name)
+const struct entry *referent_of(const struct model *model, const char *root_path)
 {
-    return !text_is(name, "params") && !text_is(name, "param_names");
+    const struct entry *entry = model_follow(model, root_path);
+    if (entry)
+        return entry->origin == ORIGIN_MISSING ? NULL : entry;
+    entry = model_find(model->saved, root_path);
+    return entry && !entry->tensor ? entry : NULL;
 }
 
-void torch_writer_options(struct torch_writer *writer, const json_t *group)
+struct value_writer {
+    struct torch_writer *writer;
+    const struct model *model;
+    enum unpickler unpickler;
+};
+
+static void write_referent(void *context, const char *root_path)
 {
-    const char *name;
-    const json_t *value;
-    json_object_foreach ((json_t *)group, name, value) {
-        if (!text_is(name, "params")) {
-            pickle_string(&writer->pickle, name);
-            pickle_json(&writer->pickle, value, option_is_tuple(name));
-        }
+    const struct value_writer *values = context;
+    const struct entry *entry = referent_of(values->model, root_path);
+    assert(entry);
+    if (!entry->tensor) {
+        pickle_value(&values->writer->pickle, entry->value, values->unpickler, NULL, NULL);
+        return;
     }
+    struct region region = region_whole(entry->tensor);
+    (entry->is_number ? torch_writer_number : torch_writer_tensor)(values->writer, &region, entry->path);
+}
+
+void torch_writer_value(struct torch_writer *writer, const struct model *model, struct value value,
+                        enum unpickler unpickler)
+{
+    struct value_writer values = {.writer = writer, .model = model, .unpickler = unpickler};
+    pickle_value(&writer->pickle, value, unpickler, write_referent, &values);
 }
 
 static void add_small_entry(struct zip_writer *zip, struct vfile *file, const char *name, const char *bytes,

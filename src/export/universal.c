@@ -4,183 +4,191 @@
  *   <tag>/mp_rank_00_model_states.pt        counters, and what is not trained; stage 3 looks for the next name instead
  *   <tag>/zero_pp_rank_0_mp_rank_00_model_states.pt
  *   <tag>/zero/optimizer_state.pt           the groups' options, and for stage 3 the one step
- *   <tag>/zero/<fqn>/<state>.pt             {param: float32 tensor}; step.pt is the bare value */
+ *   <tag>/zero/<fqn>/<state>.pt             {param: float32 tensor}; step.pt is the bare value
+ *
+ * DeepSpeed unpickles all of these freely. */
 #include "export/exporter.h"
 
-static bool is_trained(const struct view_parameter *parameter)
-{
-    return parameter->states.count || (parameter->weight && parameter->parameter->group);
-}
-
-bool offers_universal(const struct view *view)
-{
-    vec_each (parameter, &view->parameters)
-        if (is_trained(parameter) && !fqn_is_id(parameter->fqn))
-            return has_optimizer(view);
-    return false;
-}
-
 struct universal {
-    struct map trained;
-    const struct member *step;
-    bool from_deepspeed;
+    const char *tag;
+    const struct entry *step; /* the first that there is */
+    int64_t steps;
 };
 
-/* DeepSpeed's own Adams count in Python ints; torch's refuses those. */
-static void write_step(struct torch_writer *writer, const struct universal *plan, const struct member *step)
+static bool is_trained(const struct param *param)
 {
-    if (step->entry->is_number && plan->from_deepspeed)
-        torch_writer_number(writer, &step->whole, step->path);
+    return param->state_count || (param->weight && param->group != NONE);
+}
+
+const char *obstacle_to_universal(const struct model *model)
+{
+    if (!model_has_optimizer(model))
+        return "it is an optimizer's checkpoint, and there is no optimizer; `ckptfs prime --optimizer NAME` makes one";
+    model_each_param(param, model) if (is_trained(param) && !fqn_is_id(param->fqn)) return NULL;
+    return "it has a folder for each trained parameter's name, and none has a name; give the names with --names";
+}
+
+/* DeepSpeed's own Adams count in Python ints, and torch's Adam refuses those. */
+static void write_step(struct torch_writer *writer, const struct export *export, const struct entry *step)
+{
+    struct region region = region_whole(step->tensor);
+    if (step->is_number && export->model->from->traits.counts_in_ints)
+        torch_writer_number(writer, &region, step->path);
     else
-        torch_writer_tensor(writer, &step->whole, step->path);
+        torch_writer_tensor(writer, &region, step->path);
 }
 
 static void build_state(const struct export *export, const struct export_file *file, struct vfile *out)
 {
-    const struct member *member = file->subject;
-    struct region region = member->whole;
+    const struct entry *entry = file->subject;
+    struct region region = region_whole(entry->tensor);
     struct torch_writer writer;
     torch_writer_begin(&writer);
-    if (text_is(member->entry->state, "step")) {
-        write_step(&writer, export->plan, member);
+    if (text_is(entry->state, "step")) {
+        write_step(&writer, export, entry);
     } else {
         region.dtype = dtype_is_float(region.dtype) ? DT_FLOAT32 : region.dtype;
         pickle_open_dict(&writer.pickle);
         pickle_string(&writer.pickle, "param");
-        torch_writer_tensor(&writer, &region, member->path);
+        torch_writer_tensor(&writer, &region, entry->path);
         pickle_close_dict(&writer.pickle);
     }
     torch_writer_end(&writer, out);
 }
 
-static json_t *saved_value(const struct view *view, const char *path)
+static int64_t count_steps(const struct export *export, const struct entry *step)
 {
-    const struct entry *entry = snapshot_find(view->snapshot, path);
-    return entry ? json_from_text(entry->json) : NULL;
-}
-
-static int64_t count_steps(const struct export *export)
-{
-    const struct universal *plan = export->plan;
-    json_t *saved = saved_value(export->view, "extra/global_steps");
+    const struct entry *saved = referent_of(export->model, "extra/global_steps");
     struct error ignored;
-    double steps = json_number_value(saved);
-    if (!saved && plan->step && region_read_number(&plan->step->whole, &steps, &ignored) < 0)
-        steps = 0;
-    json_decref(saved);
+    double steps = 0;
+    if (saved && !saved->tensor) {
+        value_number(saved->value, &steps);
+    } else if (step) {
+        struct region region = region_whole(step->tensor);
+        steps = region_read_number(&region, &steps, &ignored) < 0 ? 0 : steps;
+    }
     return steps >= 0 && steps < 1e18 ? (int64_t)steps : 0;
 }
 
-static json_t *describe_model(const struct export *export)
+static struct value shape_value(struct pickle *heap, const struct shape *shape)
 {
-    static const char *const carried[] = {"skipped_steps", "global_samples", "lr_scheduler", NULL};
-    const struct view *view = export->view;
-    const struct universal *plan = export->plan;
-    json_t *model =
-        json_pack("{s:i,s:i,s:I,s:i,s:[],s:{},s:[]}", "dp_world_size", 1, "mp_world_size", 1, "global_steps",
-                  (json_int_t)count_steps(export), "skipped_steps", 0, "param_shapes", "shared_params", "buffer_names");
-    for (const char *const *key = carried; plan->from_deepspeed && *key; key++) {
-        char *path = xformat("extra/%s", *key);
-        json_object_set_new(model, *key, saved_value(view, path));
-        free(path);
-    }
-    json_t *shapes = json_object_get(model, "param_shapes");
-    vec_each (parameter, &view->parameters) {
-        const struct shape *shape =
-            map_get(&plan->trained, parameter->fqn) ? parameter_shape(parameter->parameter) : NULL;
-        while (shape && json_array_size(shapes) <= parameter->parameter->group_number)
-            json_array_append_new(shapes, json_object());
-        if (shape)
-            json_object_set_new(json_array_get(shapes, parameter->parameter->group_number), parameter->fqn,
-                                json_ints(shape->dim, shape->ndim));
-    }
-    return model;
+    struct value axes[MAX_AXES];
+    for (int axis = 0; axis < shape->ndim; axis++)
+        axes[axis] = value_new_int(heap, shape->dim[axis]);
+    return value_new_list(heap, axes, (size_t)shape->ndim);
 }
 
-static void build_model(const struct export *export, const struct export_file *file, struct vfile *out)
+/* A dict of names and shapes for each group, and one more for the trained parameters that are in none. */
+static struct value param_shapes(struct export *export, const param_list *optimized)
 {
+    struct pickle *heap = export->values;
+    struct value shapes = value_new_list(heap, NULL, 0);
+    vec_each (each, optimized) {
+        const struct param *param = *each;
+        size_t group = param->group == NONE ? export->model->groups.count : (size_t)param->group;
+        if (!is_trained(param) || !param->shape)
+            continue;
+        while (value_length(shapes) <= group)
+            value_append(heap, shapes, (struct value[]){value_new_dict(heap, NULL, 0)}, 1);
+        dict_add(heap, value_at(shapes, group), param->fqn, shape_value(heap, param->shape));
+    }
+    return shapes;
+}
+
+static struct value model_states(struct export *export, const param_list *optimized)
+{
+    static const char *const counters[] = {"global_steps", "skipped_steps", "global_samples", "lr_scheduler", NULL};
     const struct universal *plan = export->plan;
-    json_t *model = describe_model(export), *value;
-    const char *key;
-    struct torch_writer writer;
-    torch_writer_begin(&writer);
-    pickle_open_dict(&writer.pickle);
-    json_object_foreach (model, key, value) {
-        pickle_string(&writer.pickle, key);
-        pickle_json(&writer.pickle, value, false);
+    struct pickle *heap = export->values;
+    struct value states = value_new_dict(heap, NULL, 0);
+    dict_add(heap, states, "dp_world_size", value_new_int(heap, 1));
+    dict_add(heap, states, "mp_world_size", value_new_int(heap, 1));
+    dict_add(heap, states, "global_steps", value_new_int(heap, plan->steps));
+    dict_add(heap, states, "skipped_steps", value_new_int(heap, 0));
+    dict_add(heap, states, "param_shapes", param_shapes(export, optimized));
+    dict_add(heap, states, "shared_params", value_new_dict(heap, NULL, 0));
+    dict_add(heap, states, "buffer_names", value_new_list(heap, NULL, 0));
+    for (const char *const *key = counters; export->model->from->traits.counts_in_ints && *key; key++) {
+        const char *path = arena_format(&export->arena, "extra/%s", *key);
+        struct value saved = value_new_reference(heap, path);
+        if (referent_of(export->model, path) &&
+            export_carry_value(export, saved, UNPICKLER_FREE, "the engine", value_new_string(heap, *key)))
+            states = dict_with(heap, states, *key, saved);
     }
-    pickle_string(&writer.pickle, "module");
-    pickle_open_dict(&writer.pickle);
-    vec_each (member, &export->view->members) {
-        if (file->count && member->entry->role == ROLE_MODEL && !map_get(&plan->trained, member->fqn)) {
-            pickle_string(&writer.pickle, member->fqn);
-            write_member(&writer, member);
-        }
-    }
-    pickle_close_dict(&writer.pickle);
-    pickle_close_dict(&writer.pickle);
-    torch_writer_end(&writer, out);
-    json_decref(model);
+    return states;
+}
+
+static struct value options_of(struct export *export, size_t group)
+{
+    struct value options = group_options(export->model, (int64_t)group);
+    options = dict_with(export->values, options, "params", (struct value){0});
+    options = dict_with(export->values, options, "param_names", (struct value){0});
+    return writable_group(export, options, (struct value){0}, UNPICKLER_FREE);
 }
 
 /* Stage 3 gives the first group's options to all, so it is given only those that all agree on. */
-static json_t *common_options(const json_t *groups)
+static struct value common_options(struct pickle *heap, struct value groups)
 {
-    json_t *common = json_object(), *value;
-    const char *key;
-    json_object_foreach (json_array_get(groups, 0), key, value) {
-        bool agreed = option_is_tuple(key);
-        for (size_t g = 1; agreed && g < json_array_size(groups); g++)
-            agreed = json_equal(value, json_object_get(json_array_get(groups, g), key));
+    struct value common = value_new_dict(heap, NULL, 0), first = value_at(groups, 0);
+    for (size_t i = 0; i < value_length(first); i++) {
+        const char *name = value_string(value_key(first, i));
+        bool agreed = name != NULL;
+        for (size_t g = 1; agreed && g < value_length(groups); g++)
+            agreed = value_equal(value_at(first, i), value_get(value_at(groups, g), name));
         if (agreed)
-            json_object_set(common, key, value);
+            dict_add(heap, common, name, value_at(first, i));
     }
     return common;
 }
 
-static void write_group_list(struct torch_writer *writer, const json_t *groups)
-{
-    pickle_string(&writer->pickle, "param_groups");
-    pickle_op(&writer->pickle, OP_EMPTY_LIST);
-    for (size_t g = 0; g < json_array_size(groups); g++) {
-        json_t *options = json_copy(json_array_get(groups, g));
-        json_object_del(options, "param_names");
-        pickle_open_dict(&writer->pickle);
-        torch_writer_options(writer, options);
-        pickle_close_dict(&writer->pickle);
-        pickle_op(&writer->pickle, OP_APPEND);
-        json_decref(options);
-    }
-}
+struct summary {
+    struct value groups, groups_for_stage3;
+};
 
 static void build_summary(const struct export *export, const struct export_file *file, struct vfile *out)
 {
-    (void)file;
     const struct universal *plan = export->plan;
-    json_t *for_stage3 = json_pack("[o]", common_options(export->view->groups));
+    const struct summary *summary = file->subject;
     struct torch_writer writer;
     struct buffer *pickle = &writer.pickle;
     torch_writer_begin(&writer);
     pickle_open_dict(pickle);
     pickle_string(pickle, "ds_version");
-    pickle_string(pickle, "0.19.6"); /* the loader refuses one that is empty or very old */
-    write_group_list(&writer, export->view->groups);
+    pickle_string(pickle, "0.19.6"); /* The loader refuses a version that is empty or very old. */
+    pickle_string(pickle, "param_groups");
+    torch_writer_value(&writer, export->model, summary->groups, UNPICKLER_FREE);
     pickle_string(pickle, "optimizer_state_dict");
     pickle_open_dict(pickle);
-    write_group_list(&writer, for_stage3);
+    pickle_string(pickle, "param_groups");
+    torch_writer_value(&writer, export->model, summary->groups_for_stage3, UNPICKLER_FREE);
     pickle_string(pickle, "state");
     pickle_open_dict(pickle);
     if (plan->step) {
         pickle_int(pickle, 0);
         pickle_open_dict(pickle);
         pickle_string(pickle, "step");
-        write_step(&writer, plan, plan->step);
+        write_step(&writer, export, plan->step);
         pickle_close_dict(pickle);
     }
     for (int depth = 0; depth < 3; depth++)
         pickle_close_dict(pickle);
     torch_writer_end(&writer, out);
-    json_decref(for_stage3);
+}
+
+static const char *in_tag(struct export *export, const char *name)
+{
+    return arena_format(&export->arena, "universal/%s/%s", ((const struct universal *)export->plan)->tag, name);
+}
+
+static void add_summary(struct export *export)
+{
+    struct pickle *heap = export->values;
+    struct summary *summary = arena_new(&export->arena, struct summary);
+    summary->groups = value_new_list(heap, NULL, 0);
+    for (size_t g = 0; g < export->model->groups.count; g++)
+        value_append(heap, summary->groups, (struct value[]){options_of(export, g)}, 1);
+    summary->groups_for_stage3 = value_new_list(heap, (struct value[]){common_options(heap, summary->groups)}, 1);
+    export_add(export, in_tag(export, "zero/optimizer_state.pt"), build_summary, summary);
 }
 
 /* The loader looks for a folder of just the parameter's name, so a name that needs encoding cannot be given one. */
@@ -189,73 +197,76 @@ static bool can_be_file_name(const char *name)
     return *name && *name != '.' && !strchr(name, '/') && strlen(name) <= 250;
 }
 
-static void add_state(struct export *export, const char *tag, const char *fqn, const char *state,
-                      const struct member *member)
+static void add_state(struct export *export, const char *state, const struct entry *entry)
 {
-    if (can_be_file_name(fqn) && can_be_file_name(state) && !fqn_is_id(fqn))
-        export_add(export, arena_format(&export->arena, "universal/%s/zero/%s/%s.pt", tag, fqn, state), build_state,
-                   member);
-    else
-        export_note(export, "leaves out %s, whose name cannot be a folder's", member->path);
-}
-
-static void add_parameter(struct export *export, const char *tag, const struct view_parameter *parameter)
-{
-    bool has_master = false;
-    vec_each (state, &parameter->states) {
-        has_master |= text_is((*state)->entry->state, MASTER);
-        add_state(export, tag, parameter->fqn, (*state)->entry->state, *state);
+    if (!can_be_file_name(entry->fqn) || !can_be_file_name(state) || fqn_is_id(entry->fqn)) {
+        export_leave_out(export, entry, ", whose name cannot be a folder's");
+        return;
     }
-    if (has_master && parameter->weight && parameter->weight->source->changed_ns && !parameter->weight->source->state &&
-        !parameter->weight->entry->is_master)
-        export_note(export, "has the master of %s, and not the weight that was written; write %s/" MASTER " too",
-                    parameter->weight->path, parameter->path);
-    if (!has_master && parameter->weight)
-        add_state(export, tag, parameter->fqn, MASTER, parameter->weight);
-    else if (!has_master)
-        export_note(export, "has neither a master nor a weight for %s, so DeepSpeed will not load it", parameter->path);
+    export_carry(export, entry);
+    export_add(export, in_tag(export, arena_format(&export->arena, "zero/%s/%s.pt", entry->fqn, state)), build_state,
+               entry);
 }
 
-static void free_plan(void *plan)
+static void add_trained(struct export *export, const struct param *param)
 {
-    map_free(&((struct universal *)plan)->trained);
+    const struct entry *weight = param->weight, *master = param_state(param, MASTER);
+    for (size_t i = 0; i < param->state_count; i++)
+        add_state(export, param->states[i]->state, param->states[i]);
+    if (master && weight && weight->changed_ns && !weight->is_master)
+        export_note(export, "has the master of %s, and not the weight that was written; write %s too", weight->path,
+                    master->path);
+    if (master && weight)
+        export_carry(export, weight);
+    else if (weight)
+        add_state(export, MASTER, weight);
+    else if (!master)
+        export_note(export, "has neither a master nor a weight for %s, so DeepSpeed will not load it",
+                    path_of_state(&export->arena, param->fqn, NULL));
+}
+
+/* Returns the dict of the buffers and frozen weights. */
+static struct value add_untrained(struct export *export)
+{
+    struct pickle *heap = export->values;
+    struct value module = value_new_dict(heap, NULL, 0);
+    struct tally untrained = {0};
+    model_each_param(param, export->model)
+    {
+        if (!param->weight || is_trained(param))
+            continue;
+        add_state(export, MASTER, param->weight);
+        dict_add(heap, module, param->fqn, value_new_reference(heap, param->weight->root_path));
+        if (param->weight->tied_to == NONE && untrained.count++ == 0)
+            untrained.first = param->weight->path;
+    }
+    if (untrained.count)
+        export_note(export,
+                    "holds %zu buffers and frozen weights, such as %s. From a universal checkpoint DeepSpeed loads no "
+                    "frozen weight, and buffers only since 0.20: load export/model.safetensors into engine.module too",
+                    untrained.count, untrained.first);
+    return module;
 }
 
 void plan_universal(struct export *export)
 {
-    const struct view *view = export->view;
     struct universal *plan = export->plan = arena_new(&export->arena, struct universal);
-    export->free_plan = free_plan;
-    plan->from_deepspeed = text_after(json_get_text(view->snapshot->catalog->facts, "format"), "deepspeed");
-    export_check(export, CARRIES_MODEL | CARRIES_OPTIMIZER);
-    vec_each (parameter, &view->parameters) {
-        if (is_trained(parameter))
-            map_put(&plan->trained, parameter->fqn, parameter);
-        vec_each (state, &parameter->states)
-            plan->step = !plan->step && text_is((*state)->entry->state, "step") ? *state : plan->step;
-    }
-    const char *tag = arena_format(&export->arena, "global_step%lld_universal", (long long)count_steps(export));
-    vec_each (parameter, &view->parameters)
-        if (is_trained(parameter))
-            add_parameter(export, tag, parameter);
-    size_t untrained = 0;
-    const char *first = NULL;
-    vec_each (member, &view->members) {
-        if (member->entry->role == ROLE_MODEL && !map_get(&plan->trained, member->fqn)) {
-            add_state(export, tag, member->fqn, MASTER, member);
-            first = first || member->entry->tied_to ? first : member->path;
-            untrained += !member->entry->tied_to;
-        }
-    }
-    if (untrained)
-        export_note(export,
-                    "holds %zu buffers and frozen weights, such as %s. From a universal checkpoint DeepSpeed loads no "
-                    "frozen weight, and buffers only since 0.20: load export/model.safetensors into engine.module too",
-                    untrained, first);
-    export_add(export, arena_format(&export->arena, "universal/%s/zero/optimizer_state.pt", tag), build_summary, NULL);
-    export_add(export, arena_format(&export->arena, "universal/%s/mp_rank_00_model_states.pt", tag), build_model, NULL)
-        ->count = 1;
-    export_add(export, arena_format(&export->arena, "universal/%s/zero_pp_rank_0_mp_rank_00_model_states.pt", tag),
-               build_model, NULL);
-    export_add_text(export, "universal/latest_universal", tag);
+    struct pickle *heap = export->values;
+    param_list optimized = {0};
+    model_optimized(export->model, &optimized);
+    vec_each (param, &optimized)
+        plan->step = plan->step ? plan->step : param_state(*param, "step");
+    plan->steps = count_steps(export, plan->step);
+    plan->tag = arena_format(&export->arena, "global_step%lld_universal", (long long)plan->steps);
+    vec_each (param, &optimized)
+        if (is_trained(*param))
+            add_trained(export, *param);
+    struct value module = add_untrained(export), states = model_states(export, &optimized);
+    add_summary(export);
+    export_add_value(export, in_tag(export, "mp_rank_00_model_states.pt"), dict_with(heap, states, "module", module),
+                     UNPICKLER_FREE);
+    export_add_value(export, in_tag(export, "zero_pp_rank_0_mp_rank_00_model_states.pt"),
+                     dict_with(heap, states, "module", value_new_dict(heap, NULL, 0)), UNPICKLER_FREE);
+    export_add_text(export, "universal/latest_universal", plan->tag);
+    vec_free(&optimized);
 }

@@ -1,5 +1,5 @@
 /* What format readers produce: the checkpoint as it was saved, a tree of items for each of its parts. The leaves are
- * tensors made of pieces, or other values in their saved form. Readers give no meaning to names; the catalog does. */
+ * tensors made of pieces, or other values in their saved form. Readers give no meaning to names; the naming does. */
 #pragma once
 
 #include "base/json.h"
@@ -28,7 +28,7 @@ struct item {
     bool lost;         /* Its name is known, and nothing else. */
 
     struct claims *claims; /* what files have said of it, until that is settled */
-    const char *path;      /* where the catalog has put it */
+    const char *path;      /* where the naming has put it */
 };
 
 #define item_each(child, parent) for (struct item *child = item_first(parent); child; child = child->next)
@@ -57,11 +57,9 @@ struct part {
 /* A key of a DCP folder, kept so that an export can repeat it. */
 struct dcp_key {
     const char *folder, *key;
-    const char *steps_json; /* The same as `steps`, in the form that the index keeps. */
-    struct item *item;      /* while reading */
-    const char *path;       /* in the catalog: the tensor that it became, or NULL */
-    struct packed bytes;    /* a bytes item; no file for a tensor */
-    struct value steps;     /* Its path in the state dict, as a tuple of text and ints; absent if none was saved. */
+    struct item *item;
+    struct packed bytes; /* a bytes item; no file for a tensor */
+    struct value steps;  /* Its path in the state dict, as a tuple of text and ints; absent if none was saved. */
 };
 
 /* One rank's own value of a DCP key, where each rank has metadata of its own and their values differ. */

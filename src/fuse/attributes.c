@@ -39,40 +39,16 @@ void fill_attributes(const struct server *server, const char *path, enum node_ty
 /* A file with another incarnation is another file, with a page cache of its own. */
 uint64_t incarnation_of(const struct node *node)
 {
-    if (node->type != NODE_FILE || !node->scene)
+    if (node->type != NODE_FILE || !node->subtree)
         return node->type;
-    uint64_t identity[] = {node->scene->checkpoint->serial, node_is_export(node) ? (uint64_t)node_time(node) : 0};
+    uint64_t identity[] = {node->subtree->checkpoint->serial, node_is_export(node) ? (uint64_t)node_time(node) : 0};
     return XXH3_64bits(identity, sizeof identity) | 4;
 }
 
-static bool has_saved_state(const struct view_parameter *parameter)
-{
-    vec_each (state, &parameter->states)
-        if (!(*state)->entry->changed_ns)
-            return true;
-    return false;
-}
-
-/* What this mount cannot change, and another only by overwriting what was saved. */
-static bool is_settled(const struct server *server, const struct node *node)
-{
-    const struct slot *slot = node->slot;
-    if (!slot || node->step != server->tree->top)
-        return false;
-    if (slot->member)
-        return !slot->member->source->changed_ns && !node_is_missing(node) &&
-               !server->tree->settings->overlay.allow_overwrite && !node->scene->view->spec.masters;
-    if (slot->parameter)
-        return has_saved_state(slot->parameter);
-    return (slot->kind == SLOT_FOLDER && (!slot->parent || !slot->parent->parent) && slot != node->scene->root) ||
-           slot->kind == SLOT_LINK || slot->kind == SLOT_VIEWS;
-}
-
-/* Every walk down a path asks for each folder's mode, which never changes. */
 static double attribute_seconds(const struct server *server, const struct node *node)
 {
-    bool is_plain_folder = node->type == NODE_FOLDER && node->slot && node->step == server->tree->top;
-    return is_plain_folder || is_settled(server, node) ? SETTLED_SECONDS : 0;
+    bool is_plain_folder = node->type == NODE_FOLDER && node->subtree && node->step == server->tree->top;
+    return is_plain_folder || node_is_fixed(node) ? SETTLED_SECONDS : 0;
 }
 
 static void describe(const struct server *server, const char *path, const struct node *node, struct stat *status)
@@ -128,13 +104,13 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
         found = false;
         err.code = ENOENT;
     }
-    if (found && asker && node_is_unlisted_view(&node) && process_is_making_folder(asker, node.scene->name)) {
+    if (found && asker && node_is_unlisted_view(&node) && process_is_making_folder(asker, node.subtree->name)) {
         node_release(&node); /* a view exists as soon as it is named, but the kernel would then never pass mkdir on */
         return ENOENT;
     }
     if (found) {
         describe(server, path, &node, &entry->attr);
-        entry->entry_timeout = is_settled(server, &node) ? SETTLED_SECONDS : 0;
+        entry->entry_timeout = node_is_fixed(&node) ? SETTLED_SECONDS : 0;
         entry->attr_timeout =
             node_is_export(&node) && node.type == NODE_FILE ? SETTLED_SECONDS : attribute_seconds(server, &node);
     }
@@ -146,7 +122,7 @@ int look_up(struct server *server, const char *path, pid_t asker, struct fuse_en
     } else if (found) {
         inode = inode_for_locked(server, path, incarnation_of(&node));
         inode_set_phantom_locked(server, inode, PHANTOM_NOT);
-        if (node_is_export(&node) && node.type == NODE_FILE && !inode->export.scene)
+        if (node_is_export(&node) && node.type == NODE_FILE && !inode->export.subtree)
             inode->export = node_copy(&node);
     } else if (inode && inode->phantom) {
         describe_phantom(server, inode, &entry->attr);
@@ -184,7 +160,7 @@ void get_attributes(struct server *server, fuse_ino_t number, pid_t asker, struc
     else /* it is gone or replaced, but whoever has it open still has what it was */
         *status = inode->last;
     show_own_size(inode, asker, status);
-    if (inode->export.scene)
+    if (inode->export.subtree)
         *timeout = SETTLED_SECONDS;
     pthread_mutex_unlock(&server->lock);
     node_release(&node);

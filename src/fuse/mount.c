@@ -62,16 +62,17 @@ static void find_visibility(struct server *server)
 {
     const struct checkpoint *checkpoint = server->tree->top->checkpoint;
     server->visible = checkpoint ? 0777 : 0700; /* a run's later steps may be of any mode */
-    for (size_t i = 0; checkpoint && i < checkpoint->catalog->files.files.count && server->visible != 0700; i++)
-        narrow_to(server, checkpoint->catalog->files.files.at[i]->path, S_IROTH);
+    for (size_t i = 0;
+         checkpoint && i < index_model(checkpoint->index)->from->files->files.count && server->visible != 0700; i++)
+        narrow_to(server, index_model(checkpoint->index)->from->files->files.at[i]->path, S_IROTH);
     if (!checkpoint)
         return;
-    vec_each (listing, &checkpoint->catalog->files.listings) {
-        char *path = xformat("%s/%s", checkpoint->catalog->location.root, (*listing)->folder);
+    vec_each (listing, &index_model(checkpoint->index)->from->files->listings) {
+        char *path = xformat("%s/%s", index_model(checkpoint->index)->from->files->root, (*listing)->folder);
         narrow_to(server, path, S_IXOTH);
         free(path);
     }
-    char *folder = xstrdup(checkpoint->catalog->location.root);
+    char *folder = xstrdup(index_model(checkpoint->index)->from->files->root);
     for (char *slash; (slash = strrchr(folder, '/')); *slash = '\0')
         narrow_to(server, folder, S_IXOTH);
     free(folder);

@@ -66,7 +66,7 @@ static void on_readlink(fuse_req_t request, fuse_ino_t number)
     if (!resolve(request, number, &node))
         return;
     if (node.type == NODE_LINK)
-        fuse_reply_readlink(request, node.slot->path);
+        fuse_reply_readlink(request, node.text);
     else
         fuse_reply_err(request, EINVAL);
     node_release(&node);
@@ -78,10 +78,10 @@ static int open_for_reading(struct server *server, struct inode *inode, const ch
     pthread_mutex_lock(&server->lock);
     struct node node = node_copy(&inode->export);
     pthread_mutex_unlock(&server->lock);
-    if (!node.scene && tree_resolve(server->tree, path, 0, &node, &err) < 0)
+    if (!node.subtree && tree_resolve(server->tree, path, 0, &node, &err) < 0)
         return err.code;
     int64_t time = node_time(&node);
-    bool is_report = node_is_report(&node), follows = node.slot && node.slot->kind == SLOT_TENSOR;
+    bool is_report = node_is_report(&node), follows = node.kind == KIND_TENSOR;
     pthread_mutex_lock(&server->lock);
     bool current = inode->incarnation == incarnation_of(&node);
     info->keep_cache = current && inode->cached_time == time;
@@ -94,7 +94,7 @@ static int open_for_reading(struct server *server, struct inode *inode, const ch
     }
     struct handle *handle = handle_new(server, inode, path);
     handle->follows = follows;
-    handle->moment = node.scene ? node.scene->moment->changed_ns : 0;
+    handle->moment = node.subtree ? node.subtree->version->changed_ns : 0;
     handle->reader = reader_open(&node, path, !server->direct_io);
     info->direct_io = server->direct_io || is_report;
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 11)
@@ -140,13 +140,13 @@ static struct reader *current_reader(struct server *server, struct handle *handl
 {
     pthread_mutex_lock(&handle->lock);
     const struct node *opened = &handle->reader->node;
-    struct overlay *overlay = handle->follows ? opened->scene->checkpoint->overlay : NULL;
-    if (overlay && (ask_overlay || (server->direct_io && opened->slot->member->source->changed_ns)))
-        snapshot_drop(overlay_snapshot(overlay));
-    if (overlay && overlay->changed_ns != handle->moment) {
+    struct overlay *overlay = handle->follows ? opened->subtree->checkpoint->overlay : NULL;
+    if (overlay && (ask_overlay || (server->direct_io && opened->entry->changed_ns)))
+        model_drop(overlay_model(overlay));
+    if (overlay && overlay_changed_ns(overlay) != handle->moment) {
         struct node node;
         struct error ignored;
-        handle->moment = overlay->changed_ns;
+        handle->moment = overlay_changed_ns(overlay);
         if (tree_resolve(server->tree, handle->path, 0, &node, &ignored) == 0 &&
             incarnation_of(&node) == incarnation_of(opened) && node_time(&node) != node_time(opened)) {
             reader_drop(handle->reader);
@@ -183,7 +183,7 @@ static int read_stored(fuse_req_t request, struct handle *handle, uint64_t offse
     struct error err;
     for (int tries = 0;; tries++) { /* a value's file may go just as a newer one replaces it */
         struct reader *reader = current_reader(server, handle, tries > 0);
-        bool is_last = tries == 2 || !handle->follows || !reader->node.slot->member->source->changed_ns;
+        bool is_last = tries == 2 || !handle->follows || !reader->node.entry->changed_ns;
         int rc = reader_read(reader, offset, size, reply_with, request, &err);
         if (rc < 0 && is_last)
             node_note(&reader->node, handle->follows ? NULL : handle->path, err.text);
@@ -270,29 +270,25 @@ static void reply_sized(fuse_req_t request, const char *bytes, size_t length, si
 
 static int read_attribute(const struct node *node, const char *name, bool length_only, struct buffer *value)
 {
-    const struct slot *slot = node->slot;
-    if (!slot && text_is(name, DAEMON_ATTRIBUTE)) {
+    if (!node->subtree && text_is(name, DAEMON_ATTRIBUTE)) {
         buffer_int(value, getpid());
         return 0;
     }
-    if (!slot || slot->kind != SLOT_TENSOR)
+    if (!node_region(node))
         return ENODATA;
-    struct shape shape = region_shape(&slot->region);
+    struct shape shape = region_shape(node_region(node));
     char digest[DIGEST_SIZE] = "00000000000000000000000000000000";
     struct error err;
     if (text_is(name, "user.xxh128") && !length_only) {
-        const struct entry *source = slot->member->source;
-        bool is_entry = node->scene->rank < 0 && slot->region.dtype == source->tensor->dtype;
-        if ((is_entry ? snapshot_digest(node->scene->moment, source, digest, NULL, &err)
-                      : digest_region(&slot->region, digest, NULL, &err)) < 0) {
+        if (node_digest(node, digest, &err) < 0) {
             node_note(node, NULL, err.text);
             return EIO;
         }
     }
     struct shape_text shown = shape_text(&shape);
-    const char *text = text_is(name, "user.dtype")    ? dtype_name(slot->region.dtype)
+    const char *text = text_is(name, "user.dtype")    ? dtype_name(node_region(node)->dtype)
                        : text_is(name, "user.shape")  ? shown.text
-                       : text_is(name, "user.origin") ? entry_origin_name(slot->member->source)
+                       : text_is(name, "user.origin") ? node_origin(node)
                        : text_is(name, "user.xxh128") ? digest
                                                       : NULL;
     buffer_puts(value, text ? text : "");
@@ -324,8 +320,7 @@ static void on_listxattr(fuse_req_t request, fuse_ino_t number, size_t room)
     struct node node;
     struct error ignored;
     char *path = inode_path(server_of(request), number, NULL);
-    bool is_tensor = tree_resolve(server_of(request)->tree, path, 0, &node, &ignored) == 0 && node.slot &&
-                     node.slot->kind == SLOT_TENSOR;
+    bool is_tensor = tree_resolve(server_of(request)->tree, path, 0, &node, &ignored) == 0 && node.kind == KIND_TENSOR;
     reply_sized(request, names, is_tensor ? sizeof names : 0, room);
     node_release(&node);
     free(path);
@@ -336,7 +331,8 @@ static void on_statfs(fuse_req_t request, fuse_ino_t number)
 {
     (void)number;
     const struct checkpoint *checkpoint = server_of(request)->tree->top->checkpoint;
-    char *folder = xstrdup(checkpoint && checkpoint->overlay->db_path ? checkpoint->overlay->db_path : "");
+    char *folder =
+        xstrdup(checkpoint && overlay_folder(checkpoint->overlay) ? overlay_folder(checkpoint->overlay) : "");
     struct statvfs disk = {.f_bsize = 4096, .f_frsize = 4096};
     for (char *slash; (slash = strrchr(folder, '/')) && statvfs(folder, &disk) < 0;)
         *slash = '\0';

@@ -9,6 +9,7 @@
 #include <fuse_lowlevel.h>
 
 #include "fuse/mount.h"
+#include "tree/attributes.h"
 #include "tree/reader.h"
 
 /* The root's unlisted attribute by which `unmount` knows whom to wait for. */

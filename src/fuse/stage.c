@@ -30,12 +30,12 @@ struct stage {
 
 static uint64_t largest_value(const struct node *node)
 {
-    if (node->slot->kind != SLOT_TENSOR)
+    if (node->kind != KIND_TENSOR)
         return MAX_TEXT_BYTES;
     if (node->form == FORM_PT) /* it may hold a view of any storage */
         return MAX_TENSOR_BYTES;
-    return node->form == FORM_BIN ? region_bytes(&node->slot->region)
-                                  : (uint64_t)region_count(&node->slot->region) * 16 + MiB;
+    return node->form == FORM_BIN ? region_bytes(&node->shard.region)
+                                  : (uint64_t)region_count(&node->shard.region) * 16 + MiB;
 }
 
 struct stage *stage_new(const struct node *near, const char *path, bool fresh, struct error *err)
@@ -49,7 +49,7 @@ struct stage *stage_new(const struct node *near, const char *path, bool fresh, s
     *stage = (struct stage){
         1, near->tree, node_copy(near), fd, .filled = fresh, .path = path ? xstrdup(path) : NULL, .untouched = fresh};
     stage->largest = path ? largest_value(near) : MAX_TENSOR_BYTES;
-    stage->has_elements = path && near->slot->kind == SLOT_TENSOR && region_count(&near->slot->region) > 0;
+    stage->has_elements = path && near->kind == KIND_TENSOR && region_count(&near->shard.region) > 0;
     pthread_mutex_init(&stage->lock, NULL);
     return stage;
 }

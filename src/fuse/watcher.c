@@ -40,8 +40,8 @@ static int64_t latest_change(struct server *server)
     struct checkpoint *checkpoint = server->tree->top->checkpoint;
     if (!checkpoint)
         return monotonic_ns();
-    snapshot_drop(overlay_snapshot(checkpoint->overlay));
-    return checkpoint->overlay->changed_ns;
+    model_drop(overlay_model(checkpoint->overlay));
+    return overlay_changed_ns(checkpoint->overlay);
 }
 
 void *watch(void *argument)
@@ -60,7 +60,7 @@ void *watch(void *argument)
         inodes open = {0};
         pthread_mutex_lock(&server->lock);
         for (size_t i = 0; (latest != seen || round != server->answered) && i < server->open_files.count; i++)
-            if (!server->open_files.at[i]->export.scene && server->open_files.at[i]->cached_time)
+            if (!server->open_files.at[i]->export.subtree && server->open_files.at[i]->cached_time)
                 vec_push(&open, server->open_files.at[i]);
         vec_each (inode, &open)
             inode_count_open_locked(server, *inode, 1);

@@ -1,7 +1,8 @@
 /* The changes that can be made to an overlay. Each is one transaction: whole and durable, or not at all. */
 #pragma once
 
-#include "overlay/initial.h"
+#include "base/json.h"
+#include "model/priming.h"
 #include "overlay/overlay.h"
 
 struct priming {
@@ -23,5 +24,5 @@ int change_write(struct overlay *overlay, const char *path, const struct region 
 
 /* Replaces the groups. NULL brings back the saved ones. */
 int change_groups(struct overlay *overlay, json_t *groups, struct error *err);
-/* Drops what was primed or written at these paths. */
+/* Drops what was primed or written at these paths. Returns how many changes that was. */
 int change_revert(struct overlay *overlay, const strings *paths, struct error *err);

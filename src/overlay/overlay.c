@@ -1,12 +1,10 @@
-#include "overlay/overlay.h"
-
-#include <dirent.h>
-#include <fcntl.h>
+/* The overlay's database: what it was made for, its transactions, and the model that it gives. */
+#include <assert.h>
 #include <inttypes.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/checked.h"
+#include "overlay/store.h"
 #include "store/disk.h"
 
 /* docs/state.md describes it. A rollback journal, not WAL, since homes are often on NFS. */
@@ -23,6 +21,8 @@ static const char SCHEMA[] =
     "PRAGMA user_version = 1";
 
 static const char COUNT_CONTENTS[] = "SELECT (SELECT count(*) FROM changes) + (SELECT count(groups) FROM overlay)";
+static const char HAS_CONTENTS[] =
+    "SELECT EXISTS (SELECT 1 FROM changes) OR EXISTS (SELECT 1 FROM overlay WHERE groups IS NOT NULL)";
 static const char REMEDY[] = "--no-overlay reads the checkpoint as saved, and `ckptfs revert` drops the overlay";
 
 /* 1 if it has tables, 0 if it is still blank. */
@@ -48,7 +48,7 @@ static int fingerprint_listed(struct overlay *overlay, char digest[DIGEST_SIZE],
          database_next(&overlay->db, rows);)
         if (column_text(rows, 0))
             vec_push(&names, arena_strdup(&arena, column_text(rows, 0)));
-    int rc = database_check(&overlay->db, err) < 0 ? -1 : catalog_fingerprint(overlay->catalog, &names, digest, err);
+    int rc = database_check(&overlay->db, err) < 0 ? -1 : index_fingerprint(overlay->index, &names, digest, err);
     vec_free(&names);
     arena_free(&arena);
     return rc;
@@ -56,18 +56,18 @@ static int fingerprint_listed(struct overlay *overlay, char digest[DIGEST_SIZE],
 
 static int record_identity(struct overlay *overlay, struct error *err)
 {
-    const struct catalog *catalog = overlay->catalog;
+
     char digest[DIGEST_SIZE];
     strings names = {0};
-    catalog_vital_files(catalog, &names);
+    index_fingerprinted_files(overlay->index, &names);
     database_run(&overlay->db, "DELETE FROM files", "");
     vec_each (name, &names)
         database_run(&overlay->db, "INSERT INTO files VALUES(?)", "s", *name);
     vec_free(&names);
     if (fingerprint_listed(overlay, digest, err) < 0)
         return -1;
-    database_run(&overlay->db, "UPDATE overlay SET checkpoint = ?, fingerprint = ?, naming = ?", "sss", catalog->path,
-                 digest, catalog->place.naming);
+    database_run(&overlay->db, "UPDATE overlay SET checkpoint = ?, fingerprint = ?, naming = ?", "sss",
+                 overlay->base->from->path, digest, index_place(overlay->index)->naming);
     return 0;
 }
 
@@ -76,46 +76,46 @@ static int check_identity(struct overlay *overlay, struct error *err)
 {
     struct database *db = &overlay->db;
     char digest[DIGEST_SIZE];
-    if (database_number(db, COUNT_CONTENTS) == 0)
+    if (!database_number(db, HAS_CONTENTS))
         return database_check(db, err);
     if (fingerprint_listed(overlay, digest, err) < 0)
         return -1;
     int rc = 0;
-    const char *naming = overlay->catalog->place.naming;
+    const char *naming = index_place(overlay->index)->naming;
     for (sqlite3_stmt *rows = database_query(db, "SELECT fingerprint, naming FROM overlay", "");
          database_next(db, rows);) {
         const char *then = column_text(rows, 1);
         if (!text_is(column_text(rows, 0), digest))
             rc = fail(err, ESTALE, "%s: is not the save that the overlay in %s was made for; %s",
-                      overlay->catalog->path, overlay->catalog->place.overlay, REMEDY);
+                      overlay->base->from->path, overlay->folder, REMEDY);
         else if (!text_is(then, naming))
             rc = fail(err, ESTALE,
                       "%s: its overlay was made with other naming options (%s); give the same again. Or: %s",
-                      overlay->catalog->path, then && *then ? then + 1 : "none", REMEDY);
+                      overlay->base->from->path, then && *then ? then + 1 : "none", REMEDY);
     }
     return database_check(db, err) < 0 ? -1 : rc;
 }
 
-static void publish(struct overlay *overlay, struct snapshot *snapshot)
+static void publish(struct overlay *overlay, const struct model *model)
 {
-    snapshot_drop(overlay->current);
-    overlay->current = snapshot;
+    model_drop(overlay->current);
+    overlay->current = model;
     overlay->stale = false;
-    overlay->changed_ns = snapshot->changed_ns;
+    overlay->changed_ns = model->changed_ns;
 }
 
-/* Within a transaction. */
+/* The caller is in a transaction, if there is a database. */
 static int reload(struct overlay *overlay, struct error *err)
 {
     overlay->stale = true;
     int filled = overlay->db.handle ? check_version(&overlay->db, err) : 0;
     if (filled < 0 || (filled && check_identity(overlay, err) < 0))
         return -1;
-    struct snapshot *snapshot = snapshot_make(overlay->catalog, overlay->options->chosen, filled ? &overlay->db : NULL,
-                                              overlay->data_folder, err);
-    if (snapshot)
-        publish(overlay, snapshot);
-    return snapshot ? 0 : -1;
+    const struct model *model = filled ? rows_apply_all(overlay, err) : model_hold(overlay->base);
+    if (!model)
+        return -1;
+    publish(overlay, model);
+    return 0;
 }
 
 /* Keeps the connection on whichever file is at the path now. 1 if that has changed. */
@@ -124,7 +124,7 @@ static int connect_db(struct overlay *overlay, bool create, struct error *err)
     struct stat status = {0};
     bool exists = overlay->db_path && stat(overlay->db_path, &status) == 0;
     if (!exists && overlay->db_path && errno != ENOENT && errno != ENOTDIR &&
-        !(errno == EACCES && access(overlay->catalog->place.overlay, F_OK) < 0))
+        !(errno == EACCES && access(overlay->folder, F_OK) < 0))
         return fail_errno(err, "%s", overlay->db_path);
     if (exists ? overlay->db.handle && status.st_ino == overlay->inode : !overlay->db.handle && !create)
         return 0;
@@ -160,16 +160,29 @@ static int refresh(struct overlay *overlay, struct error *err)
     return rc;
 }
 
-struct overlay *overlay_open(struct catalog *catalog, const struct overlay_options *options, struct error *err)
+static const struct model *with_missing_states(const struct model *saved, const struct optimizer_kind *chosen)
+{
+    struct error cannot_fail;
+    struct editor *editor = editor_begin(saved, NULL);
+    editor_apply(editor, &(struct edit){.kind = EDIT_OPTIMIZER, .optimizer = chosen}, &cannot_fail);
+    return editor_end(editor, 0);
+}
+
+struct overlay *overlay_open(struct index *index, const struct overlay_options *options, struct error *err)
 {
     struct overlay *overlay = xcalloc(1, sizeof *overlay);
-    overlay->catalog = catalog;
+    overlay->index = index;
     overlay->options = options;
-    if (!options->ignored && catalog->place.overlay) {
-        overlay->db_path = xformat("%s/overlay.sqlite", catalog->place.overlay);
-        overlay->data_folder = xformat("%s/data", catalog->place.overlay);
+    overlay->readers_fd = -1;
+    overlay->folder = options->ignored ? NULL : index_place(index)->overlay;
+    if (overlay->folder) {
+        overlay->db_path = xformat("%s/overlay.sqlite", overlay->folder);
+        overlay->data_folder = xformat("%s/data", overlay->folder);
     }
     lock_init(&overlay->lock, LOCK_OVERLAY);
+    overlay->base = with_missing_states(index_model(index), options->chosen);
+    if (options->keeps_values)
+        overlay_keep_values(overlay);
     if (refresh(overlay, err) == 0)
         return overlay;
     overlay_free(overlay);
@@ -180,121 +193,135 @@ void overlay_free(struct overlay *overlay)
 {
     if (!overlay)
         return;
-    snapshot_drop(overlay->current);
+    if (overlay->options->keeps_values)
+        overlay_release_values(overlay);
+    model_drop(overlay->current);
+    model_drop(overlay->base);
     database_close(&overlay->db);
     lock_destroy(&overlay->lock);
+    vec_free(&overlay->touched);
     vec_free(&overlay->dropped);
     free(overlay->db_path);
     free(overlay->data_folder);
     free(overlay);
 }
 
+/* Returns how many changes there were. The time moves on, so that live mounts see a new version. */
+static int empty_tables(struct database *db)
+{
+    database_script(db, "BEGIN EXCLUSIVE");
+    int count = (int)database_number(db, COUNT_CONTENTS);
+    database_script(db, "DELETE FROM changes; DELETE FROM patches");
+    database_run(db, "UPDATE overlay SET groups = NULL, changed_ns = max(changed_ns + 1, ?)", "i", wall_clock_ns());
+    database_script(db, "COMMIT");
+    return count;
+}
+
+/* The rows go first and the files afterwards, under a lock that keeps writers from committing. A write that overlaps
+ * this is therefore either dropped whole or kept whole. */
 int overlay_discard(const struct place *place, struct error *err)
 {
     if (!place->overlay || access(place->overlay, F_OK) < 0)
         return 0;
     struct database db;
-    char *path = xformat("%s/overlay.sqlite", place->overlay);
+    char *path = xformat("%s/overlay.sqlite", place->overlay), *journal = xformat("%s-journal", path);
     int filled = database_open(&db, path, SQLITE_OPEN_READWRITE, err) < 0 ? -1 : check_version(&db, err);
-    database_script(&db, "BEGIN EXCLUSIVE"); /* waits for a commit in progress */
-    int rc = filled < 0 && err->code == EPROTO ? -1 : filled > 0 ? (int)database_number(&db, COUNT_CONTENTS) : 0;
-    if (rc >= 0 && unlink(path) < 0 && errno != ENOENT)
-        rc = fail_errno(err, "cannot remove %s", path);
-    if (rc >= 0)
-        disk_remove_tree(place->overlay);
+    int rc = filled < 0 && err->code == EPROTO ? -1 : filled > 0 ? empty_tables(&db) : 0;
+    database_script(&db, "BEGIN EXCLUSIVE");
+    bool is_sound = filled > 0 && !db.failure;
+    bool is_swept = rc >= 0 && data_sweep(place->overlay, is_sound ? &db : NULL);
+    if (rc >= 0 && (!is_sound || (is_swept && !database_number(&db, HAS_CONTENTS)))) {
+        unlink(journal);
+        if (unlink(path) < 0 && errno != ENOENT)
+            rc = fail_errno(err, "cannot remove %s", path);
+        data_remove_folders(place->overlay);
+    }
     database_close(&db);
+    free(journal);
     free(path);
     return rc;
 }
 
-struct snapshot *overlay_snapshot(struct overlay *overlay)
+const struct model *overlay_model(struct overlay *overlay)
 {
     struct error err;
     lock_take(&overlay->lock);
     if (refresh(overlay, &err) < 0)
-        problems_add(&overlay->catalog->problems, PROBLEM_NOTE, "%s", err.text);
-    struct snapshot *snapshot = snapshot_hold(overlay->current);
+        problems_add(overlay->base->from->problems, PROBLEM_NOTE, "%s", err.text);
+    const struct model *model = model_hold(overlay->current);
     lock_release(&overlay->lock);
-    return snapshot;
+    return model;
 }
 
-int overlay_prepare(struct overlay *overlay, struct error *err)
+const struct model *overlay_base(const struct overlay *overlay)
 {
-    if (overlay->options->ignored)
-        return fail(err, EROFS, "nothing can be written with --no-overlay");
-    if (!overlay->db_path)
-        return fail(err, EROFS, "there is no home folder to keep the overlay in; name a folder with --state");
-    if (access(overlay->data_folder, F_OK) == 0)
-        return 0;
-    if (disk_make_folders(overlay->data_folder, 0700, err) < 0)
-        return fail_in(err, "the overlay needs a folder that can be written (--state)");
-    char *folder = xstrdup(overlay->data_folder);
-    for (int level = 0; level < 4 && strrchr(folder, '/') != folder;
-         level++) { /* so that a crash keeps the way to it */
-        struct error ignored;
-        *strrchr(folder, '/') = '\0';
-        disk_sync(folder, &ignored);
+    return overlay->base;
+}
+
+int64_t overlay_changed_ns(const struct overlay *overlay)
+{
+    return overlay->changed_ns;
+}
+
+const char *overlay_folder(const struct overlay *overlay)
+{
+    return overlay->folder;
+}
+
+void overlay_keep_values(struct overlay *overlay)
+{
+    lock_take(&overlay->lock);
+    overlay->keepers++;
+    if (overlay->readers_fd < 0 && overlay->folder)
+        overlay->readers_fd = data_lock_for_reading(overlay->folder);
+    lock_release(&overlay->lock);
+}
+
+static void sweep_after_readers(struct overlay *overlay)
+{
+    struct error ignored; /* What is left now goes with the next sweep. */
+    if (refresh(overlay, &ignored) < 0 || !overlay->db.handle)
+        return;
+    database_script(&overlay->db, "BEGIN");
+    data_sweep(overlay->folder, &overlay->db);
+    database_check(&overlay->db, &ignored);
+    sqlite3_exec(overlay->db.handle, "ROLLBACK", NULL, NULL, NULL);
+}
+
+void overlay_release_values(struct overlay *overlay)
+{
+    lock_take(&overlay->lock);
+    assert(overlay->keepers > 0);
+    if (--overlay->keepers == 0) {
+        if (data_unlock(overlay->readers_fd))
+            sweep_after_readers(overlay);
+        overlay->readers_fd = -1;
     }
-    free(folder);
-    return 0;
+    lock_release(&overlay->lock);
 }
 
-int overlay_create_data(struct overlay *overlay, char **name, struct error *err)
+/* Starts a transaction on the file that is at the overlay's path once the lock is won, since a revert may remove the
+ * file meanwhile. Returns 1 if that is another file than before. */
+static int lock_database(struct overlay *overlay, struct error *err)
 {
-    for (;;) {
-        char *path = xformat("%s/XXXXXX.bin", overlay->data_folder);
-        struct stat status;
-        int fd = mkostemps(path, (int)strlen(".bin"), O_CLOEXEC);
-        if (fd < 0)
-            error_set_errno(err, "cannot write in %s", overlay->data_folder);
-        bool swept_away = fd >= 0 && flock(fd, LOCK_EX) == 0 && fstat(fd, &status) == 0 && status.st_nlink == 0;
-        *name = fd < 0 || swept_away ? NULL : xstrdup(text_last(path, '/'));
-        free(path);
-        if (!swept_away)
-            return fd;
-        close(fd);
+    struct stat status;
+    for (int moved = 0;; database_close(&overlay->db)) {
+        int connected = data_prepare(overlay, err) < 0 ? -1 : connect_db(overlay, true, err);
+        if (connected < 0)
+            return -1;
+        moved |= connected;
+        database_script(&overlay->db, "BEGIN IMMEDIATE");
+        if (stat(overlay->db_path, &status) == 0 ? status.st_ino == overlay->inode : errno != ENOENT)
+            return moved;
     }
 }
 
-void overlay_remove_data(const struct overlay *overlay, const char *name)
-{
-    char *path = xformat("%s/%s", overlay->data_folder, name);
-    if (path_is_confined(name))
-        unlink(path);
-    free(path);
-}
-
-/* A process that was killed between writing a value and committing it leaves the file behind. */
-static void sweep(struct overlay *overlay)
-{
-    struct map used = {0};
-    struct arena arena = {0};
-    for (sqlite3_stmt *rows = database_query(&overlay->db, "SELECT file FROM patches", "");
-         database_next(&overlay->db, rows);)
-        map_put(&used, arena_strdup(&arena, column_text(rows, 0)), overlay);
-    DIR *folder = overlay->db.failure ? NULL : opendir(overlay->data_folder);
-    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
-        bool stray = text_has_suffix(entry->d_name, ".bin") && !map_get(&used, entry->d_name);
-        int fd = stray ? openat(dirfd(folder), entry->d_name, O_RDWR | O_CLOEXEC) : -1;
-        if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0)
-            unlinkat(dirfd(folder), entry->d_name, 0);
-        if (fd >= 0)
-            close(fd);
-    }
-    if (folder)
-        closedir(folder);
-    map_free(&used);
-    arena_free(&arena);
-    overlay->swept = true;
-}
-
-static int begin_locked(struct overlay *overlay, int64_t *now, struct error *err)
+static int begin_locked(struct overlay *overlay, struct error *err)
 {
     struct database *db = &overlay->db;
-    int moved = overlay_prepare(overlay, err) < 0 ? -1 : connect_db(overlay, true, err);
+    int moved = lock_database(overlay, err);
     if (moved < 0)
         return -1;
-    database_script(db, "BEGIN IMMEDIATE");
     int64_t version = database_number(db, "PRAGMA data_version");
     int filled = database_check(db, err) < 0 ? -1 : check_version(db, err);
     if (filled < 0 || ((moved || overlay->stale || version != overlay->data_version) && reload(overlay, err) < 0))
@@ -305,45 +332,50 @@ static int begin_locked(struct overlay *overlay, int64_t *now, struct error *err
         database_run(db, "INSERT INTO overlay VALUES('', '', '', 0, NULL)", "");
     }
     /* Times tell versions apart, so they must rise whatever the clocks of the machines do. */
-    *now = max_i64(wall_clock_ns(), overlay->current->changed_ns + 1);
-    database_run(db, "UPDATE overlay SET changed_ns = ?", "i", *now);
-    if (database_number(db, COUNT_CONTENTS) == 0 && record_identity(overlay, err) < 0)
+    overlay->now = max_i64(wall_clock_ns(), overlay->current->changed_ns + 1);
+    database_run(db, "UPDATE overlay SET changed_ns = ?", "i", overlay->now);
+    if (!database_number(db, HAS_CONTENTS) && record_identity(overlay, err) < 0)
         return -1;
-    if (!overlay->swept)
-        sweep(overlay);
+    if (!overlay->swept) /* A process that was killed before its commit has left its file behind. */
+        data_sweep(overlay->folder, db);
+    overlay->swept = true;
     return database_check(db, err);
 }
 
-int overlay_begin(struct overlay *overlay, int64_t *now, struct error *err)
+int overlay_begin(struct overlay *overlay, struct error *err)
 {
     lock_take(&overlay->lock);
-    return begin_locked(overlay, now, err) < 0 ? overlay_end(overlay, -1, err) : 0;
+    return begin_locked(overlay, err) < 0 ? overlay_end(overlay, -1, err) : 0;
+}
+
+/* What cannot be read back must not be committed, so the new model is made first. */
+static int commit(struct overlay *overlay, struct error *err)
+{
+    const struct model *next = database_check(&overlay->db, err) < 0 ? NULL : rows_apply_touched(overlay, err);
+    if (!next)
+        return -1;
+    database_script(&overlay->db, "COMMIT");
+    if (database_check(&overlay->db, err) < 0) {
+        model_drop(next);
+        return -1;
+    }
+    publish(overlay, next);
+    data_remove(overlay->folder, &overlay->dropped);
+    return 0;
 }
 
 int overlay_end(struct overlay *overlay, int rc, struct error *err)
 {
-    struct database *db = &overlay->db;
-    struct error ignored;
-    struct snapshot *next = NULL;
-    if (rc >= 0 && database_check(db, err) == 0) /* what cannot be read back must not be committed */
-        next = snapshot_make(overlay->catalog, overlay->options->chosen, db, overlay->data_folder, err);
-    if (next)
-        database_script(db, "COMMIT");
-    if (next && database_check(db, err) == 0) {
-        publish(overlay, next);
-    } else {
+    if (rc < 0 || commit(overlay, err) < 0) {
+        struct error ignored;
+        database_check(&overlay->db, &ignored);
+        if (overlay->db.handle)
+            sqlite3_exec(overlay->db.handle, "ROLLBACK", NULL, NULL, NULL);
         rc = -1;
-        snapshot_drop(next);
-        database_check(db, &ignored);
-        if (db->handle)
-            sqlite3_exec(db->handle, "ROLLBACK", NULL, NULL, NULL);
     }
-    vec_each (name, &overlay->dropped) {
-        if (rc >= 0)
-            overlay_remove_data(overlay, *name);
-        free((char *)*name);
-    }
-    overlay->dropped.count = 0;
+    overlay->touched.count = overlay->dropped.count = 0;
+    overlay->touched_groups = false;
+    arena_free(&overlay->arena);
     lock_release(&overlay->lock);
     return rc;
 }

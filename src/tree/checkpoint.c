@@ -2,21 +2,24 @@
 
 #include <inttypes.h>
 
-#include "tree/scene.h"
+#include "tree/checkpoint.h"
 
-enum { MOST_SCENES = 32, MOST_CACHED_SLOTS = 100000 };
+/* A view that edits the model, or has planned an export, has a record for most entries, so fewer of those are kept when
+ * the model is large. */
+enum { MOST_SUBTREES = 32, FEWEST_SUBTREES = 4, MOST_COPIED_ENTRIES = 100000 };
 
 struct checkpoint *checkpoint_open(struct location *location, const struct settings *settings, struct error *err)
 {
     static _Atomic uint64_t serial;
-    struct catalog *catalog = catalog_open(location, settings->state, &settings->naming, err);
-    struct overlay *overlay = catalog ? overlay_open(catalog, &settings->overlay, err) : NULL;
+    struct index *index = index_open(location, settings->state, &settings->naming, err);
+    struct overlay *overlay = index ? overlay_open(index, &settings->overlay, err) : NULL;
     if (!overlay) {
-        catalog_free(catalog);
+        index_free(index);
         return NULL;
     }
     struct checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
-    *checkpoint = (struct checkpoint){1, ++serial, settings, catalog, overlay};
+    *checkpoint = (struct checkpoint){
+        .references = 1, .serial = ++serial, .settings = settings, .index = index, .overlay = overlay};
     lock_init(&checkpoint->lock, LOCK_CHECKPOINT);
     return checkpoint;
 }
@@ -34,24 +37,90 @@ void checkpoint_drop(struct checkpoint *checkpoint)
     vec_each (name, &checkpoint->listed_views)
         free((char *)*name);
     vec_free(&checkpoint->listed_views);
-    vec_free(&checkpoint->scenes);
+    vec_free(&checkpoint->subtrees);
     overlay_free(checkpoint->overlay);
-    catalog_free(checkpoint->catalog);
+    index_free(checkpoint->index);
     lock_destroy(&checkpoint->lock);
     free(checkpoint);
 }
 
-static struct scene *take_scene(struct checkpoint *checkpoint, size_t index)
+struct problems *checkpoint_problems(const struct checkpoint *checkpoint)
 {
-    struct scene **scenes = checkpoint->scenes.at, *scene = scenes[index];
-    memmove(scenes + index, scenes + index + 1, (--checkpoint->scenes.count - index) * sizeof *scenes);
-    return scene;
+    return index_model(checkpoint->index)->from->problems;
 }
 
-static void forget_scenes(struct checkpoint *checkpoint)
+/* Takes over the view. */
+static struct subtree *new_subtree(struct checkpoint *checkpoint, const struct model *version, const char *name,
+                                   struct view *view)
 {
-    while (checkpoint->scenes.count)
-        scene_drop(checkpoint->scenes.at[--checkpoint->scenes.count]);
+    struct subtree *subtree = xmalloc(sizeof *subtree);
+    *subtree = (struct subtree){.references = 1, .name = xstrdup(name), .view = view};
+    subtree->checkpoint = checkpoint_hold(checkpoint);
+    subtree->version = model_hold(version);
+    lock_init(&subtree->lock, LOCK_VIEW);
+    return subtree;
+}
+
+struct subtree *subtree_hold(struct subtree *subtree)
+{
+    subtree->references++;
+    return subtree;
+}
+
+void subtree_drop(struct subtree *subtree)
+{
+    if (!subtree || --subtree->references > 0)
+        return;
+    for (size_t i = 0; i < EXPORT_KIND_COUNT; i++)
+        export_free(subtree->exports[i]);
+    view_free(subtree->view);
+    model_drop(subtree->version);
+    checkpoint_drop(subtree->checkpoint);
+    lock_destroy(&subtree->lock);
+    free(subtree->name);
+    free(subtree);
+}
+
+const char *subtree_export_absence(struct subtree *subtree, const struct export_kind *kind)
+{
+    lock_take(&subtree->lock);
+    bool *is_offered = &subtree->is_offered[kind - EXPORT_KINDS];
+    const char *absence = *is_offered ? NULL : export_absence(kind, subtree->view->model);
+    *is_offered = !absence;
+    lock_release(&subtree->lock);
+    return absence;
+}
+
+/* Planning can take seconds, so it is done outside the lock, and the loser of a race throws its plan away. */
+const struct export *subtree_export(struct subtree *subtree, const struct export_kind *kind)
+{
+    struct export **place = &subtree->exports[kind - EXPORT_KINDS];
+    lock_take(&subtree->lock);
+    struct export *known = *place;
+    lock_release(&subtree->lock);
+    if (known)
+        return known;
+    struct export *made = export_make(kind, subtree->view, &subtree->checkpoint->settings->exports);
+    lock_take(&subtree->lock);
+    known = *place = *place ? *place : made;
+    subtree->exports_planned = true;
+    lock_release(&subtree->lock);
+    if (known != made)
+        export_free(made);
+    return known;
+}
+
+static struct subtree *take_subtree(struct checkpoint *checkpoint, size_t index)
+{
+    struct subtree **subtrees = checkpoint->subtrees.at, *subtree = subtrees[index];
+    memmove(subtrees + index, subtrees + index + 1, (--checkpoint->subtrees.count - index) * sizeof *subtrees);
+    return subtree;
+}
+
+static void forget_subtrees(struct checkpoint *checkpoint)
+{
+    while (checkpoint->subtrees.count)
+        subtree_drop(checkpoint->subtrees.at[--checkpoint->subtrees.count]);
 }
 
 void checkpoint_close(struct checkpoint *checkpoint)
@@ -60,57 +129,62 @@ void checkpoint_close(struct checkpoint *checkpoint)
         return;
     lock_take(&checkpoint->lock);
     checkpoint->closed = true;
-    forget_scenes(checkpoint);
+    forget_subtrees(checkpoint);
     lock_release(&checkpoint->lock);
     checkpoint_drop(checkpoint);
 }
 
-static struct scene *find_scene(struct checkpoint *checkpoint, const struct snapshot *snapshot, const char *name,
-                                int64_t rank)
+static struct subtree *find_subtree(struct checkpoint *checkpoint, const struct model *version, const char *name)
 {
-    struct scene *found = NULL;
+    struct subtree *found = NULL;
     lock_take(&checkpoint->lock);
-    for (size_t i = checkpoint->scenes.count; !found && i-- > 0;) {
-        const struct scene *scene = checkpoint->scenes.at[i];
-        if (scene->moment == snapshot && scene->rank == rank && text_is(scene->name, name)) {
-            found = scene_hold(take_scene(checkpoint, i));
-            vec_push(&checkpoint->scenes, found);
+    for (size_t i = checkpoint->subtrees.count; !found && i-- > 0;) {
+        const struct subtree *subtree = checkpoint->subtrees.at[i];
+        if (subtree->version == version && text_is(subtree->name, name)) {
+            found = subtree_hold(take_subtree(checkpoint, i));
+            vec_push(&checkpoint->subtrees, found);
         }
     }
     lock_release(&checkpoint->lock);
     return found;
 }
 
-static struct scene *keep_scene(struct checkpoint *checkpoint, struct scene *scene)
+static size_t copied_entries(const struct checkpoint *checkpoint)
 {
-    lock_take(&checkpoint->lock);
-    if (checkpoint->scenes.count && checkpoint->scenes.at[0]->moment != scene->moment && !*scene->name)
-        forget_scenes(checkpoint);
-    if (!checkpoint->closed && (!checkpoint->scenes.count || checkpoint->scenes.at[0]->moment == scene->moment))
-        vec_push(&checkpoint->scenes, scene_hold(scene));
-    size_t slots = 0;
-    vec_each (kept, &checkpoint->scenes)
-        slots += (*kept)->rows.count;
-    while (checkpoint->scenes.count > MOST_SCENES || (slots > MOST_CACHED_SLOTS && checkpoint->scenes.count > 4)) {
-        struct scene *oldest = take_scene(checkpoint, 0);
-        slots -= oldest->rows.count;
-        scene_drop(oldest);
+    size_t count = 0;
+    vec_each (subtree, &checkpoint->subtrees) {
+        const struct view *view = (*subtree)->view;
+        count += view->model != view->base || (*subtree)->exports_planned
+                     ? view->model->weight_count + view->model->state_count
+                     : 0;
     }
-    lock_release(&checkpoint->lock);
-    return scene;
+    return count;
 }
 
-struct scene *checkpoint_root(struct checkpoint *checkpoint)
+static struct subtree *keep_subtree(struct checkpoint *checkpoint, struct subtree *subtree)
 {
-    struct snapshot *snapshot = overlay_snapshot(checkpoint->overlay);
-    struct scene *scene = find_scene(checkpoint, snapshot, "", -1);
-    if (!scene) {
-        struct error cannot_fail;
-        scene = keep_scene(
-            checkpoint, scene_of_view(checkpoint, snapshot, "", view_make(snapshot, &(struct spec){0}, &cannot_fail)));
-    }
-    snapshot_drop(snapshot);
-    return scene;
+    lock_take(&checkpoint->lock);
+    if (checkpoint->subtrees.count && checkpoint->subtrees.at[0]->version != subtree->version && !*subtree->name)
+        forget_subtrees(checkpoint);
+    if (!checkpoint->closed && (!checkpoint->subtrees.count || checkpoint->subtrees.at[0]->version == subtree->version))
+        vec_push(&checkpoint->subtrees, subtree_hold(subtree));
+    while (checkpoint->subtrees.count > MOST_SUBTREES ||
+           (checkpoint->subtrees.count > FEWEST_SUBTREES && copied_entries(checkpoint) > MOST_COPIED_ENTRIES))
+        subtree_drop(take_subtree(checkpoint, 0));
+    lock_release(&checkpoint->lock);
+    return subtree;
+}
+
+struct subtree *checkpoint_root(struct checkpoint *checkpoint)
+{
+    const struct model *version = overlay_model(checkpoint->overlay);
+    struct subtree *root = find_subtree(checkpoint, version, "");
+    struct error cannot_fail;
+    if (!root)
+        root = keep_subtree(checkpoint,
+                            new_subtree(checkpoint, version, "", view_make(version, &(struct spec){0}, &cannot_fail)));
+    model_drop(version);
+    return root;
 }
 
 static int parse_name(const struct settings *settings, const char *name, struct spec *spec, struct error *err)
@@ -123,28 +197,18 @@ static int parse_name(const struct settings *settings, const char *name, struct 
     return fail(err, ENOENT, "no view has that name; give it one with --view %s=FILE", name + 1);
 }
 
-struct scene *checkpoint_view(struct scene *root, const char *name, struct error *err)
+struct subtree *subtree_of_view(struct subtree *root, const char *name, struct error *err)
 {
     struct checkpoint *checkpoint = root->checkpoint;
-    struct scene *scene = find_scene(checkpoint, root->moment, name, -1);
-    if (scene)
-        return scene;
+    struct subtree *known = *name ? find_subtree(checkpoint, root->version, name) : NULL;
+    if (known)
+        return known;
     struct spec spec = {0};
     struct view *view = NULL;
-    if (parse_name(checkpoint->settings, name, &spec, err) == 0) {
-        struct snapshot *snapshot =
-            spec.saved ? snapshot_make(checkpoint->catalog, NULL, NULL, NULL, err) : snapshot_hold(root->moment);
-        view = view_make(snapshot, &spec, err);
-        snapshot_drop(snapshot);
-    }
+    if (parse_name(checkpoint->settings, name, &spec, err) == 0)
+        view = view_make(spec.saved ? overlay_base(checkpoint->overlay) : root->version, &spec, err);
     spec_free(&spec);
-    return view ? keep_scene(checkpoint, scene_of_view(checkpoint, root->moment, name, view)) : NULL;
-}
-
-struct scene *checkpoint_rank(struct scene *view, int64_t rank)
-{
-    struct scene *scene = find_scene(view->checkpoint, view->moment, view->name, rank);
-    return scene ? scene : keep_scene(view->checkpoint, scene_of_rank(view, rank));
+    return view ? keep_subtree(checkpoint, new_subtree(checkpoint, root->version, name, view)) : NULL;
 }
 
 static bool is_always_listed(const char *name)
@@ -192,9 +256,4 @@ void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena,
 
         vec_push(names, arena_strdup(arena, *name));
     lock_release(&checkpoint->lock);
-}
-
-void checkpoint_note(struct checkpoint *checkpoint, const char *path, const char *text)
-{
-    problems_add(&checkpoint->catalog->problems, PROBLEM_NOTE, "%s%s%s", path ? path : "", path ? ": " : "", text);
 }

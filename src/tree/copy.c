@@ -48,12 +48,12 @@ struct copier {
 
 static const struct file *original_of(const struct job *job)
 {
-    return node_is_export(&job->node) ? job->node.slot->file->original : NULL;
+    return node_is_export(&job->node) ? node_export_file(&job->node)->original : NULL;
 }
 
 static bool completes(const struct job *job)
 {
-    return node_is_export(&job->node) && job->node.slot->file->completes;
+    return node_is_export(&job->node) && node_export_file(&job->node)->completes;
 }
 
 /* Takes over the node. */
@@ -284,14 +284,14 @@ static int share_out(struct copier *copier, uint64_t *digest, struct error *err)
     uint64_t *loads = xcalloc((size_t)options->parts, sizeof *loads);
     struct buffer plan = {0};
     char fingerprint[DIGEST_SIZE] = "";
-    const struct scene *scene = copier->jobs.count ? copier->jobs.at[0].node.scene : NULL;
+    const struct subtree *subtree = copier->jobs.count ? copier->jobs.at[0].node.subtree : NULL;
     strings names = {0};
-    if (scene)
-        catalog_vital_files(scene->checkpoint->catalog, &names);
-    int rc = scene ? catalog_fingerprint(scene->checkpoint->catalog, &names, fingerprint, err) : 0;
+    if (subtree)
+        index_fingerprinted_files(subtree->checkpoint->index, &names);
+    int rc = subtree ? index_fingerprint(subtree->checkpoint->index, &names, fingerprint, err) : 0;
     vec_free(&names);
-    buffer_printf(&plan, "%s %s %" PRId64 " %d", fingerprint, scene ? scene->name : "",
-                  scene ? scene->moment->changed_ns : 0, options->link);
+    buffer_printf(&plan, "%s %s %" PRId64 " %d", fingerprint, subtree ? subtree->name : "",
+                  subtree ? subtree->version->changed_ns : 0, options->link);
     vec_each (job, &copier->jobs) {
         int64_t lightest = 0;
         for (int64_t part = 1; part < options->parts; part++)
@@ -357,6 +357,25 @@ static bool is_empty_folder(const char *path)
     return folder && closedir(folder) == 0 && seen < 3;
 }
 
+/* In a run, the destination must not lie within any step. */
+static int check_outside(const struct node *node, const char *destination, struct error *err)
+{
+    const char *top = node->tree->top->path, *below = text_after(text_after(destination, top), "/");
+    struct node step = {0};
+    struct error ignored;
+    bool is_inside = node->subtree && path_is_within(destination, node_model(node)->from->path);
+    for (const char *end = below; !is_inside && end && node->tree->top->is_run && (end = strchr(end + 1, '/'));) {
+        char *path = xstrndup(below, (size_t)(end - below));
+        is_inside = tree_resolve(node->tree, path, 0, &step, &ignored) == 0 && !step_is_run(step.step);
+        node_release(&step);
+        free(path);
+    }
+    if (!is_inside)
+        return 0;
+    return fail(err, EINVAL, "%s: is inside the checkpoint, which is never changed; choose a place outside it",
+                destination);
+}
+
 static int check_destination(const struct node *node, const char *path, const char *destination,
                              const struct copy_options *options, struct error *err)
 {
@@ -367,9 +386,8 @@ static int check_destination(const struct node *node, const char *path, const ch
                     destination, destination, text_last(path, '/'));
     if (exists && !(S_ISDIR(status.st_mode) && is_empty_folder(destination)))
         return already_there(destination, err);
-    if (node->scene && path_is_within(destination, node->scene->checkpoint->catalog->path))
-        return fail(err, EINVAL, "%s: is inside the checkpoint, which is never changed; choose a place outside it",
-                    destination);
+    if (check_outside(node, destination, err) < 0)
+        return -1;
     if (options->parts && node->type != NODE_FOLDER)
         return fail(err, EINVAL, "--part splits a folder between processes, and this is one file");
     return 0;

@@ -1,129 +1,134 @@
-/* The text files of a scene. */
-#include "base/checked.h"
-#include "overlay/initial.h"
-#include "tree/scene.h"
+#include "tree/describe.h"
 
+#include "base/checked.h"
+#include "codec/pickle_json.h"
+#include "model/groups.h"
+#include "model/priming.h"
+#include "tensor/derive.h"
+
+enum { RANK_COLUMNS = 2 }; /* The last columns are only in a rank's index. */
 static const struct column INDEX_COLUMNS[] = {
-    {"path"},
-    {"dtype"},
-    {"shape", COLUMN_LIST},
-    {"bytes", COLUMN_NUMBER},
-    {"shards", COLUMN_NUMBER},
-    {"origin"},
-    {"named_by"},
-    {"saved_key"},
-    {"offsets", COLUMN_LIST},
-    {"flat_start", COLUMN_NUMBER}, /* of ranks alone */
+    {"path"},   {"dtype"},    {"shape", COLUMN_LIST}, {"bytes", COLUMN_NUMBER}, {"shards", COLUMN_NUMBER},
+    {"origin"}, {"named_by"}, {"saved_key"},          {"offsets", COLUMN_LIST}, {"flat_start", COLUMN_NUMBER},
 };
 
-static int compare_rows(const void *a, const void *b)
+static void add_rank_cells(struct table *table, const struct entry *entry, const struct shard *shard)
 {
-    return text_compare_natural((*(struct slot *const *)a)->path, (*(struct slot *const *)b)->path);
-}
-
-static void add_rank_cells(struct table *table, const struct slot *slot)
-{
-    const struct piece *piece = slot->piece;
-    struct box box = piece ? piece_box(piece, slot->member->whole.tensor->shape.ndim) : region_box(&slot->region);
+    const struct piece *piece = shard->piece;
+    struct box box = piece ? piece_box(piece, entry->tensor->shape.ndim) : region_box(&shard->region);
     table_text(table, ints_text(box.start, box.ndim).text, "");
-    if (piece ? piece->flat_count >= 0 : slot->region.flat)
-        table_int(table, piece ? piece->flat_start : slot->region.flat_start);
+    if (piece ? piece->flat_count >= 0 : shard->region.flat)
+        table_int(table, piece ? piece->flat_start : shard->region.flat_start);
     else
         table_text(table, NULL, "");
 }
 
-void scene_index(struct scene *scene, struct table *table, bool (*keep)(const void *context, const struct slot *),
-                 const void *context)
+static void add_row(void *context, const struct entry *entry, const struct shard *shard)
 {
-    VEC(const struct slot *) rows = {0};
-    *table = (struct table){INDEX_COLUMNS, COUNT_OF(INDEX_COLUMNS) - (scene->rank < 0 ? 2 : 0)};
-    vec_each (row, &scene->rows)
-        if (!keep || keep(context, *row))
-            vec_push(&rows, *row);
-    vec_sort(&rows, compare_rows);
-    vec_each (row, &rows) {
-        const struct slot *slot = *row;
-        const struct entry *entry = slot->member->entry, *source = slot->member->source;
-        struct shape shape = region_shape(&slot->region);
-        table_text(table, slot->path, "");
-        table_text(table, dtype_name(slot->region.dtype), "");
-        table_text(table, shape_text(&shape).text, "");
-        table_int(table, (int64_t)region_bytes(&slot->region));
-        table_int(table, slot->piece ? 1 : source->shards);
-        table_text(table,
-                   !slot->piece                   ? entry_origin_name(source)
-                   : slot->region.tensor->damaged ? "damaged"
-                                                  : "saved",
-                   "");
-        table_text(table, named_by_name(entry->named_by), "");
-        table_text(table, source->saved_key, "%");
-        if (scene->rank >= 0)
-            add_rank_cells(table, slot);
+    struct table *table = context;
+    struct shape shape = region_shape(&shard->region);
+    const char *origin_of_piece = shard->piece && shard->region.tensor->damaged ? "damaged" : "saved";
+    table_text(table, shard->path, "");
+    table_text(table, dtype_name(shard->region.dtype), "");
+    table_text(table, shape_text(&shape).text, "");
+    table_int(table, (int64_t)region_bytes(&shard->region));
+    table_int(table, shard->piece ? 1 : entry->shards);
+    table_text(table, shard->piece ? origin_of_piece : entry_origin_name(entry), "");
+    table_text(table, named_by_name(entry->named_by), "");
+    table_text(table, entry->saved_key, "%");
+    if (table->width == COUNT_OF(INDEX_COLUMNS))
+        add_rank_cells(table, entry, shard);
+}
+
+void describe_index(const struct node *node, const strings *globs, bool only_missing, struct table *table)
+{
+    entry_list all = {0}, rows = {0};
+    *table = (struct table){.columns = INDEX_COLUMNS,
+                            .width = COUNT_OF(INDEX_COLUMNS) - (node->rank == WHOLE_VIEW ? RANK_COLUMNS : 0)};
+    model_entries(node_model(node), &all);
+    vec_each (entry, &all)
+        if ((!globs->count || globs_match(globs, (*entry)->path)) &&
+            (!only_missing || (*entry)->origin == ORIGIN_MISSING))
+            vec_push(&rows, *entry);
+    entries_sort(&rows);
+    vec_each (entry, &rows) {
+        struct arena scratch = {0};
+        view_each_shard(node->subtree->view, *entry, node->rank, &scratch, add_row, table);
+        arena_free(&scratch);
     }
+    vec_free(&all);
     vec_free(&rows);
 }
 
-static json_t *count_things(const struct scene *scene, uint64_t *bytes)
+static json_t *count_things(const struct model *model, uint64_t *bytes)
 {
-    json_int_t roles[3] = {0}, missing = 0, damaged = 0, shards = 0, files = 0;
+    json_int_t roles[ROLE_EXTRA + 1] = {0}, missing = 0, damaged = 0, shards = 0, files = 0;
+    entry_list entries = {0};
     *bytes = 0;
-    vec_each (row, &scene->rows) {
-        const struct entry *source = (*row)->member->source;
-        missing += source->origin == ORIGIN_MISSING;
-        if (source->origin == ORIGIN_MISSING)
+    model_entries(model, &entries);
+    vec_each (each, &entries) {
+        const struct entry *entry = *each;
+        missing += entry->origin == ORIGIN_MISSING;
+        if (!entry_is_present(entry))
             continue;
-        roles[(*row)->member->entry->role]++;
-        damaged += source->tensor->damaged;
-        shards += source->shards;
-        *bytes = min_u64(*bytes + region_bytes(&(*row)->region), INT64_MAX);
+        roles[entry->role]++;
+        damaged += tensor_is_damaged(entry->tensor);
+        shards += entry->shards;
+        *bytes = min_u64(*bytes + tensor_bytes(entry->tensor), INT64_MAX);
     }
-    vec_each (file, &scene->checkpoint->catalog->files.files)
+    vec_free(&entries);
+    vec_each (file, &model->from->files->files)
         files += (*file)->stamp.size >= 0;
     return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:I}", "model", roles[ROLE_MODEL], "optim", roles[ROLE_STATE], "extra",
                      roles[ROLE_EXTRA], "missing", missing, "damaged", damaged, "shards", shards, "files", files);
 }
 
-json_t *scene_info(struct scene *scene)
+json_t *describe_info(const struct node *node)
 {
-    const struct checkpoint *checkpoint = scene->checkpoint;
-    const struct catalog *catalog = checkpoint->catalog;
-    json_t *world_size = json_object_get(catalog->facts, "world_size");
+    const struct checkpoint *checkpoint = node->subtree->checkpoint;
+    const struct view *view = node->subtree->view;
+    const struct provenance *from = view->model->from;
     struct buffer optimizer = {0};
     uint64_t bytes;
-    describe_optimizers(scene->view->snapshot, &optimizer);
-    json_t *counts = count_things(scene, &bytes);
-    json_t *info =
-        json_pack("{s:o,s:O,s:O,s:o,s:o,s:I,s:o,s:o,s:O}", "checkpoint", json_text(catalog->path), "format",
-                  json_object_get(catalog->facts, "format"), "world_size",
-                  json_integer_value(world_size) ? world_size : json_null(), "optimizer",
-                  json_text(optimizer.length ? buffer_text(&optimizer) : NULL), "counts", counts, "bytes",
-                  (json_int_t)bytes, "index", json_text(catalog->index_trouble ? NULL : catalog->place.index),
-                  "overlay", json_text(checkpoint->overlay->db_path ? catalog->place.overlay : NULL),
-                  "other_checkpoints", catalog->location.siblings);
-    if (*scene->name)
-        json_object_update_new(
-            info, json_pack("{s:o,s:I}", "view", json_text(scene->name), "ranks", (json_int_t)scene_ranks(scene)));
+    json_t *info = json_object();
+    describe_optimizers(view->base, &optimizer);
+    json_object_set_new(info, "checkpoint", json_text(from->path));
+    json_object_set_new(info, "format", json_text(from->traits.format));
+    json_object_set_new(info, "world_size",
+                        from->traits.world_size ? json_integer(from->traits.world_size) : json_null());
+    json_object_set_new(info, "optimizer", json_text(optimizer.length ? buffer_text(&optimizer) : NULL));
+    json_object_set_new(info, "counts", count_things(view->model, &bytes));
+    json_object_set_new(info, "bytes", json_integer((json_int_t)bytes));
+    json_object_set_new(info, "index",
+                        json_text(index_trouble(checkpoint->index) ? NULL : index_place(checkpoint->index)->index));
+    json_object_set_new(info, "overlay", json_text(overlay_folder(checkpoint->overlay)));
+    json_object_set_new(info, "overlay_changes", json_integer((json_int_t)model_overlay_changes(view->model)));
+    json_object_set(info, "other_checkpoints", index_location(checkpoint->index)->siblings);
+    if (*node->subtree->name) {
+        json_object_set_new(info, "view", json_text(node->subtree->name));
+        json_object_set_new(info, "ranks", json_integer(view_ranks(view)));
+    }
     buffer_free(&optimizer);
     return info;
 }
 
-void scene_text(struct scene *scene, const struct slot *slot, struct buffer *out)
+void describe_text(const struct node *node, struct buffer *out)
 {
-    if (slot->kind == SLOT_INDEX) {
+    if (node->kind == KIND_FAILURE) {
+        buffer_puts(out, node->text);
+    } else if (node->kind == KIND_INDEX) {
         struct table table;
-        scene_index(scene, &table, NULL, NULL);
+        describe_index(node, &(strings){0}, false, &table);
         table_write(&table, TABLE_TSV, out);
         table_free(&table);
-    } else if (slot->kind == SLOT_INFO) {
-        json_t *info = scene_info(scene);
-        json_write_pretty(out, info);
-        json_decref(info);
-    } else if (slot->kind == SLOT_PROBLEMS) {
-        problems_write(&scene->view->problems, out);
-        problems_write(&scene->checkpoint->catalog->problems, out);
-    } else if (slot->kind == SLOT_GROUPS) {
-        json_write_pretty(out, scene->view->groups);
+    } else if (node->kind == KIND_PROBLEMS) {
+        view_write_notes(node->subtree->view, out);
+        problems_write(checkpoint_problems(node->subtree->checkpoint), out);
     } else {
-        buffer_puts(out, slot->member->entry->json);
+        json_t *shown = node->kind == KIND_INFO     ? describe_info(node)
+                        : node->kind == KIND_GROUPS ? groups_to_json(node_model(node))
+                                                    : value_to_json(node->entry->value);
+        json_write_pretty(out, shown);
+        json_decref(shown);
     }
 }

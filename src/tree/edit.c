@@ -3,41 +3,48 @@
 #include "overlay/change.h"
 #include "store/disk.h"
 
-static int check_scene(const struct node *node, struct error *err)
+static int check_view(const struct node *node, struct error *err)
 {
     const struct settings *settings = node->tree->settings;
     if (settings->read_only || settings->overlay.ignored)
         return fail(err, EROFS, "it was mounted with %s", settings->read_only ? "-o ro" : "--no-overlay");
-    if (!node->scene)
+    if (!node->subtree)
         return fail(err, EACCES, "only the trees of checkpoints take writes");
-    const struct spec *spec = &node->scene->view->spec;
-    if (spec->saved || !spec_keeps_values(spec))
-        return fail(err, EROFS, "%s",
-                    spec->saved ? "views/saved is read-only" : "a view with dtype, weights or rename is read-only");
-    return 0;
+    const struct spec *spec = &node->subtree->view->spec;
+    if (spec->saved)
+        return fail(err, EROFS, "views/saved is read-only");
+    return spec_keeps_values(spec) ? 0 : fail(err, EROFS, "a view with dtype, weights or rename is read-only");
+}
+
+static struct overlay *overlay_of(const struct node *node)
+{
+    return node->subtree->checkpoint->overlay;
+}
+
+static bool is_root_groups(const struct node *node)
+{
+    return node->kind == KIND_GROUPS && !*node->subtree->name;
 }
 
 /* A weight that stands for a master is that master. */
 static const struct entry *entry_of(const struct node *node)
 {
-    const struct entry *entry = node->slot->member->entry;
-    return entry->is_master ? parameter_state(map_get(&node->scene->moment->by_fqn, entry->fqn), MASTER) : entry;
+    const struct entry *entry = node->entry;
+    return entry->is_master ? param_state(model_param_at(node->subtree->version, entry->number), MASTER) : entry;
 }
 
 int node_check_writable(const struct node *node, struct error *err)
 {
-    if (check_scene(node, err) < 0)
+    if (check_view(node, err) < 0)
         return -1;
-    const struct slot *slot = node->slot;
-    if (slot->kind == SLOT_GROUPS && !*node->scene->name)
+    if (is_root_groups(node))
         return 0;
-    if (slot->kind != SLOT_TENSOR)
+    if (node->kind != KIND_TENSOR)
         return fail(err, EACCES, "only tensors, and the root's param_groups.json, can be written");
-    if (slot->member->form == FORM_PER_SHARD && node->scene->rank >= 0 &&
-        shape_count(&slot->region.tensor->shape) != scene_ranks(node->scene))
+    if (node->entry->form == FORM_PER_SHARD && node->rank != WHOLE_VIEW &&
+        shape_count(&node->entry->tensor->shape) != view_ranks(node->subtree->view))
         return fail(err, EACCES, "this rank's value is only a repeat; write the whole state instead");
-    if (catalog_find(node->scene->checkpoint->catalog, entry_of(node)->path) &&
-        !node->tree->settings->overlay.allow_overwrite)
+    if (entry_of(node)->stored && !node->tree->settings->overlay.allow_overwrite)
         return fail(err, EACCES,
                     "it was saved in the checkpoint; mount with --allow-overwrite to replace it in the overlay");
     return 0;
@@ -46,10 +53,8 @@ int node_check_writable(const struct node *node, struct error *err)
 bool node_takes_files(const struct node *node)
 {
     struct error ignored;
-    const struct slot *top = node->slot;
-    while (top && top->parent && top->parent->parent)
-        top = top->parent;
-    return node->type == NODE_FOLDER && check_scene(node, &ignored) == 0 && top && !(top->parent && top->unlisted);
+    return node->type == NODE_FOLDER && check_view(node, &ignored) == 0 && node->kind != KIND_VIEWS &&
+           node->kind != KIND_EXPORTS && node->kind != KIND_EXPORT;
 }
 
 /* Notes the refusal under the nearest node that has a problems.txt, and passes the result on. */
@@ -82,16 +87,16 @@ static int resolve_parent(struct tree *tree, const char *path, struct node *pare
 
 static int explain_unknown_name(const struct node *folder, struct error *err)
 {
-    if (check_scene(folder, err) < 0)
+    if (check_view(folder, err) < 0)
         return -1;
-    const struct view_parameter *parameter = folder->slot->parameter;
-    if (!parameter)
+    const struct param *param = folder->param;
+    if (!param)
         return fail(err, EACCES, "no tensor has this name, and only optimizer states can be added, under optim/<fqn>/");
-    if (parameter->parameter->trouble)
-        return fail(err, EINVAL, "%s", parameter->parameter->trouble);
+    if (param->unplannable)
+        return fail(err, EINVAL, "%s", param->unplannable);
     struct buffer names = {0};
-    for (const struct slot *slot = folder->slot->first; slot; slot = slot->next)
-        buffer_printf(&names, "%s%s", names.length ? ", " : "", slot->name);
+    for (size_t i = 0; i < param->state_count + param->missing_count; i++)
+        buffer_printf(&names, "%s%s", i ? ", " : "", text_last(param->states[i]->path, '/'));
     error_set(err, EINVAL, "the name must be that of a state (%s) and end in .npy, .bin, .safetensors or .pt",
               names.length ? buffer_text(&names) : "this optimizer has none");
     buffer_free(&names);
@@ -120,8 +125,7 @@ int edit_target(struct tree *tree, const char *path, struct node *node, struct e
 
 int edit_open_scratch(const struct node *near, struct error *err)
 {
-    struct overlay *overlay = near->scene->checkpoint->overlay;
-    return overlay_prepare(overlay, err) < 0 ? -1 : disk_open_scratch(overlay->data_folder, err);
+    return overlay_open_scratch(overlay_of(near), err);
 }
 
 static int commit_groups(const struct node *node, struct window window, struct error *err)
@@ -130,7 +134,7 @@ static int commit_groups(const struct node *node, struct window window, struct e
     json_t *groups = window_read_text(window, &text, err) < 0
                          ? NULL
                          : json_parse(buffer_text(&text), text.length, window.file->name, err);
-    int rc = groups ? change_groups(node->scene->checkpoint->overlay, groups, err) : -1;
+    int rc = groups ? change_groups(overlay_of(node), groups, err) : -1;
     json_decref(groups);
     buffer_free(&text);
     return rc;
@@ -140,10 +144,10 @@ static int commit_tensor(const struct node *node, struct window window, struct e
 {
     struct tensor value = {0};
     struct arena arena = {0};
-    const struct region *region = &node->slot->region;
+    const struct region *region = &node->shard.region;
     int rc = form_read(node->form, window, region, &value, &arena, err) < 0
                  ? -1
-                 : change_write(node->scene->checkpoint->overlay, entry_of(node)->path, region, &value, err);
+                 : change_write(overlay_of(node), entry_of(node)->path, region, &value, err);
     tensor_release(&value);
     arena_free(&arena);
     return rc;
@@ -155,7 +159,7 @@ int edit_commit(struct tree *tree, const char *path, int fd, struct error *err)
     int rc = find_target(tree, path, &node, err);
     if (rc == 0) {
         struct file *file = file_adopt(fd, "what was written");
-        rc = (node.slot->kind == SLOT_GROUPS ? commit_groups : commit_tensor)(&node, window_whole(file), err);
+        rc = (node.kind == KIND_GROUPS ? commit_groups : commit_tensor)(&node, window_whole(file), err);
         file_free(file);
     }
     node_release(&node);
@@ -166,7 +170,7 @@ static int prime(const struct node *node, const char *fqn, struct error *err)
 {
     struct priming priming = {0};
     vec_push(&priming.fqns, fqn);
-    int rc = change_prime(node->scene->checkpoint->overlay, &priming, err);
+    int rc = change_prime(overlay_of(node), &priming, err);
     vec_free(&priming.fqns);
     return rc;
 }
@@ -176,29 +180,27 @@ int edit_touch(struct tree *tree, const char *path, struct error *err)
     struct node node;
     if (tree_resolve(tree, path, RESOLVE_MISSING, &node, err) < 0)
         return -1;
-    const struct slot *folder = node.slot && node.slot->kind == SLOT_TENSOR ? node.slot->parent : node.slot;
-    int rc = !folder || !folder->parameter ? 0
-             : check_scene(&node, err) < 0 ? -1
-                                           : prime(&node, folder->parameter->parameter->fqn, err);
+    int rc = 0;
+    if (node.param)
+        rc = check_view(&node, err) < 0 ? -1 : prime(&node, node.param->fqn, err);
     node_release(&node);
     return noted(tree, path, rc, err);
 }
 
-static int make_parameter(const struct node *parent, const char *name, struct error *err)
+static int make_param(const struct node *parent, const char *name, struct error *err)
 {
-    const struct slot *slot = parent->slot;
-    struct snapshot *snapshot = parent->scene->moment;
-    char *path = xformat("model/%s", name);
-    const struct entry *weight = snapshot_find(snapshot, path);
-    free(path);
-    if (!slot || slot->parent != parent->scene->root || !text_is(slot->name, "optim"))
-        return fail(err, EACCES, "folders can be made only under optim/ and views/");
-    if (!weight)
-        return fail(err, EINVAL, "the model has no parameter of this name");
-    if (prime(parent, weight->fqn, err) < 0)
+    if (check_view(parent, err) < 0)
         return -1;
-    if (json_array_size(snapshot->groups) > 1)
-        node_note(parent, weight->fqn, "was primed, but is in none of the groups; add it to one in param_groups.json");
+    const struct model *model = parent->subtree->version;
+    const struct param *param = model_param_in_path(model, name);
+    if (parent->kind != KIND_OPTIM)
+        return fail(err, EACCES, "folders can be made only under optim/ and views/");
+    if (!param || !param->weight)
+        return fail(err, EINVAL, "the model has no parameter of this name");
+    if (prime(parent, param->fqn, err) < 0)
+        return -1;
+    if (model->groups.count > 1)
+        node_note(parent, param->fqn, "was primed, but is in none of the groups; add it to one in param_groups.json");
     return 0;
 }
 
@@ -207,48 +209,52 @@ int edit_make_folder(struct tree *tree, const char *path, struct error *err)
     struct node parent, made = {0};
     const char *name = text_last(path, '/');
     int rc = resolve_parent(tree, path, &parent, err);
-    if (rc == 0 && parent.slot && parent.slot->kind == SLOT_VIEWS) {
+    if (rc == 0 && parent.kind == KIND_VIEWS) {
         rc = node_child(&parent, name, 0, &made, err);
         if (rc == 0)
-            checkpoint_list_view(parent.scene->checkpoint, name, true);
+            checkpoint_list_view(parent.subtree->checkpoint, name, true);
     } else if (rc == 0) {
-        rc = noted(tree, path, check_scene(&parent, err) < 0 ? -1 : make_parameter(&parent, name, err), err);
+        rc = noted(tree, path, make_param(&parent, name, err), err);
     }
     node_release(&made);
     node_release(&parent);
     return rc;
 }
 
-static int remove_node(const struct node *node, struct error *err)
+static int remove_changes(const struct node *node, struct error *err)
 {
-    const struct slot *slot = node->slot;
-    if (node->scene && slot == node->scene->root && *node->scene->name && node->scene->rank < 0) {
-        checkpoint_list_view(node->scene->checkpoint, node->scene->name, false);
-        return 0;
-    }
-    if (check_scene(node, err) < 0)
-        return -1;
-    struct overlay *overlay = node->scene->checkpoint->overlay;
-    if (slot->kind == SLOT_GROUPS && !*node->scene->name)
-        return change_groups(overlay, NULL, err);
-    if (slot->kind == SLOT_TENSOR && node->scene->rank >= 0)
-        return fail(err, EACCES, "one rank's part cannot be removed; remove the whole tensor");
     strings paths = {0};
     bool has_saved = false;
-    if (slot->kind == SLOT_TENSOR && entry_of(node)->changed_ns)
-        vec_push(&paths, entry_of(node)->path);
-    for (size_t i = 0; slot->parameter && i < slot->parameter->states.count; i++) {
-        const struct entry *entry = slot->parameter->states.at[i]->entry;
-        has_saved |= !entry->changed_ns;
-        if (entry->changed_ns)
-            vec_push(&paths, entry->path);
+    if (node->kind == KIND_TENSOR && node->entry->changed_ns)
+        vec_push(&paths, node->entry->path);
+    for (size_t i = 0; node->kind == KIND_PARAM && i < node->param->state_count; i++) {
+        const struct entry *state = node->param->states[i];
+        has_saved |= !state->changed_ns;
+        if (state->changed_ns)
+            vec_push(&paths, state->path);
     }
-    int rc = paths.count ? change_revert(overlay, &paths, err)
-             : slot->parameter && !has_saved
-                 ? 0
-                 : fail(err, slot->parameter ? ENOTEMPTY : EACCES, "only what was primed or written can be removed");
+    int rc = 0;
+    if (paths.count)
+        rc = change_revert(overlay_of(node), &paths, err) < 0 ? -1 : 0;
+    else if (node->kind != KIND_PARAM || has_saved)
+        rc = fail(err, has_saved ? ENOTEMPTY : EACCES, "only what was primed or written can be removed");
     vec_free(&paths);
     return rc;
+}
+
+static int remove_node(const struct node *node, struct error *err)
+{
+    if (node->kind == KIND_ROOT && *node->subtree->name && node->rank == WHOLE_VIEW) {
+        checkpoint_list_view(node->subtree->checkpoint, node->subtree->name, false);
+        return 0;
+    }
+    if (check_view(node, err) < 0)
+        return -1;
+    if (is_root_groups(node))
+        return change_groups(overlay_of(node), NULL, err);
+    if (node->kind == KIND_TENSOR && node->rank != WHOLE_VIEW)
+        return fail(err, EACCES, "one rank's part cannot be removed; remove the whole tensor");
+    return remove_changes(node, err);
 }
 
 int edit_remove(struct tree *tree, const char *path, struct error *err)

@@ -3,6 +3,7 @@
 
 #include "export/export.h"
 #include "export/form.h"
+#include "index/index.h"
 #include "overlay/overlay.h"
 
 struct named_view {

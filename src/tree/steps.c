@@ -70,7 +70,7 @@ static bool look_again(struct step *step, const char *run, const char *name)
     bool present = run_has(run, name), located = present && location_find(&location, step->path, &ignored) == 0;
     step->is_run = location.is_run;
     step->checked_ns = present ? monotonic_ns() : 0;
-    if (step->checkpoint && (!located || !catalog_is_current(step->checkpoint->catalog)))
+    if (step->checkpoint && (!located || !index_is_current(step->checkpoint->index)))
         close_step(step);
     location_free(&location);
     return present;

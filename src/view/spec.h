@@ -1,8 +1,7 @@
 /* A view's spec: terms joined by commas, or one a line in a file. */
 #pragma once
 
-#include "base/shape.h"
-#include "base/text.h"
+#include "model/edit.h"
 
 enum cut_kind { CUT_AXIS, CUT_FLAT, CUT_TENSOR_PARALLEL };
 
@@ -15,10 +14,6 @@ struct mesh_cut {
 struct split {
     const char *glob;
     int axis;
-};
-
-struct renaming {
-    const char *from, *to;
 };
 
 /* All zeros is the spec of the checkpoint as it is. */

@@ -1,62 +1,53 @@
-/* A snapshot seen through a spec. A view only makes regions, and does not change once made. */
+/* A view is a model seen through a spec: the spec's terms edit the model, and its mesh cuts each entry among ranks.
+ * A view does not change once made. One whose spec only cuts costs the same for any size of model. */
 #pragma once
 
-#include "overlay/snapshot.h"
+#include "model/model.h"
 #include "tensor/region.h"
 #include "view/spec.h"
 
-/* An entry as the view has it. */
-struct member {
-    const char *path, *fqn;
-    const struct entry *entry;  /* that it is named after */
-    const struct entry *source; /* that gives its values: the entry, or its master */
-    struct region whole;        /* no tensor for a JSON value */
-
-    const struct shape *parameter; /* the shape that a sharding cuts */
-    enum state_form form;          /* FORM_UNKNOWN if it has no exact cut */
-    int split_axis;                /* for tensor parallelism, or -1 */
-};
-
-struct view_parameter {
-    const char *fqn, *path;
-    const struct parameter *parameter;
-    const struct member *weight;       /* or NULL */
-    VEC(const struct member *) states; /* but for the missing ones */
-};
-
 struct view {
-    struct snapshot *snapshot;
+    const struct model *model;
+    const struct model *base; /* the model before the spec's edits */
     struct spec spec;
-    VEC(struct member) members;
-    struct map by_path;
-    VEC(struct view_parameter) parameters;
-    json_t *groups;
-    struct problems problems;
-    struct arena arena;
+    struct problems notes;
 };
 
-/* Takes over the spec, and holds the snapshot. NULL on failure. */
-struct view *view_make(struct snapshot *snapshot, struct spec *spec, struct error *err);
+/* Takes over the spec, even if it fails, and holds the model. NULL on failure. */
+struct view *view_make(const struct model *base, struct spec *spec, struct error *err);
 void view_free(struct view *view);
+/* Appends a line for each term that matches nothing and for each state that the ranks lack. */
+void view_write_notes(struct view *view, struct buffer *out);
 
-/* What `only` and `skip` say of a path, and what `rename` makes of a name. */
-bool view_keeps(const struct view *view, const char *path);
-const char *view_renamed(const struct view *view, const char *fqn, struct arena *arena);
+/* Stands for the view as a whole, in place of one of its ranks. */
+#define WHOLE_VIEW (-1)
 
-/* Whether it is a tensor that is there to be read. */
-bool member_is_present(const struct member *member);
+/* What one rank has of an entry. */
+struct shard {
+    const char *path;
+    struct region region;
+    const struct piece *piece; /* the stored piece that it is, in views/saved */
+};
 
-/* A rank's region of a member; its coordinates go into the arena. False if the rank has none. */
-bool view_cut(const struct view *view, const struct member *member, int64_t rank, struct arena *arena,
-              struct region *region);
-/* For exports: the box of a rank, with a flat cut taken as one of axis 0. False if a lower rank has the same box. */
-bool view_distinct_box(const struct view *view, const struct member *member, int64_t rank, struct box *box);
-/* How many different shards the view makes of the member's parameter. */
-int64_t view_distinct_shards(const struct view *view, const struct member *member);
-/* Whether a box of the parameter is the first of those that share their box of the state. */
-bool member_box_leads(const struct member *member, const struct box *of_parameter);
-/* The box of a state that goes with a box of its parameter. */
-struct box member_box_for(const struct member *member, const struct box *of_parameter);
+int64_t view_ranks(const struct view *view);
+/* How many shards of the entry the rank has. Only in views/saved can that be more than one. */
+size_t view_shard_count(const struct view *view, const struct entry *entry, int64_t rank);
+/* Calls `visit` with each of them; what a shard points at is made in the arena. */
+typedef void shard_visitor(void *context, const struct entry *entry, const struct shard *shard);
+void view_each_shard(const struct view *view, const struct entry *entry, int64_t rank, struct arena *arena,
+                     shard_visitor *visit, void *context);
 
-/* Whether a path matches one of the globs; `*` crosses '/', and a folder's own path matches what is in it. */
-bool globs_match(const strings *globs, const char *path);
+/* The rest serves exports, which take a flat cut as a cut of axis 0. */
+
+/* Whether the view's ranks can each have a part of the entry. */
+bool view_can_cut(const struct view *view, const struct entry *entry);
+/* Gives a rank's box of the entry, and false if a lower rank has the same box. */
+bool view_distinct_box(const struct view *view, const struct entry *entry, int64_t rank, struct box *box);
+/* How many different shards the view makes of the entry's parameter; with `of_entry`, of the entry itself. */
+int64_t view_distinct_shards(const struct view *view, const struct entry *entry, bool of_entry);
+/* The box of an entry that goes with a box of its parameter. */
+struct box entry_box_for(const struct entry *entry, const struct box *of_param);
+/* Whether a box of the parameter is the first of those that give the same box of the entry. */
+bool entry_box_leads(const struct entry *entry, const struct box *of_param);
+/* Whether a `split` term is about the parameter of this name. */
+bool split_matches(const struct split *split, const char *fqn);

@@ -5,7 +5,7 @@ load helpers
 
 # The digests of a tree's tensors, for exports whose keys are not the tree's.
 digests() {
-	find "$1/" -name '*.npy' | sed 's/npy$/bin/' | xargs -d'\n' sha256sum | cut -c-64 | sort
+	find "$1/" -name '*.npy' ! -path '*/extra/param_groups/*' | sed 's/npy$/bin/' | xargs -d'\n' sha256sum | cut -c-64 | sort
 }
 
 # DeepSpeed wants float32, so only what was saved as such keeps its bytes.

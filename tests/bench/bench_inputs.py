@@ -172,6 +172,8 @@ INPUTS = {
     "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero3),
     "million-pieces": partial(save_many_ranks, 1024, 1000, (2, 16), alike=True),
     "tenth-of-pieces": partial(save_many_ranks, 1024, 100, (2, 16), alike=True),
+    "100000-tensors": partial(save_many_ranks, 2, 100_000, (2, 16), alike=True),
+    "1000-tensors": partial(save_many_ranks, 2, 1000, (2, 16), alike=True),
     "64-rows": partial(save_many_ranks, 64, 1, (64, 1024)),
     "64-columns": partial(save_many_ranks, 64, 1, (1024, 16), axis=1),
 }

@@ -227,6 +227,27 @@ def read_mount(*options, view=".", suffix=".npy", dtype="float32"):
     return contender
 
 
+def write_mount(earlier=1, count=200):
+    """Time `count` durable writes of one rank's part of a tensor, after `earlier` writes that are not timed."""
+
+    def contender(run):
+        with mounted(run, run.source.path, "--allow-overwrite") as (point, peak):
+            names = sorted(os.listdir(point / "model"))
+            ranks = [point / "views" / "dim0=2" / f"rank{rank}" / "model" for rank in range(2)]
+            files = [(rank / name).with_suffix(".bin") for name in names[:1000] for rank in ranks][: earlier + count]
+            values = [number.to_bytes(4, "little") * 32 for number in range(len(files))]
+            for number, (file, value) in enumerate(zip(files, values, strict=True)):
+                if number == earlier:
+                    start = time.perf_counter()
+                file.write_bytes(value)
+            seconds = time.perf_counter() - start
+            if run.checked:
+                checks.require([file.read_bytes() for file in files] == values, "a written value did not come back")
+            return Sample(seconds / count, peak=peak())
+
+    return contender
+
+
 def readahead_setting(point):
     device = point.stat().st_dev
     return Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")

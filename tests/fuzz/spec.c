@@ -17,8 +17,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     char *path = xformat("views/%.*s", (int)size, size ? (const char *)data : "");
     struct node view;
-    if (tree_resolve(tree, path, 0, &view, &err) == 0 && view.scene) {
-        int64_t ranks = scene_ranks(view.scene);
+    if (tree_resolve(tree, path, 0, &view, &err) == 0 && view.subtree) {
+        int64_t ranks = view.kind == KIND_ROOT && view.rank == WHOLE_VIEW ? view_ranks(view.subtree->view) : 0;
         char *inner = ranks ? xformat("%s/rank%lld", path, (long long)ranks - 1) : xformat("%s/export", path);
         walk_path(tree, inner, 8);
         free(inner);

@@ -1,6 +1,6 @@
 /* Names as components of paths. */
-#include "catalog/entry.h"
 #include "check.h"
+#include "model/entry.h"
 
 enum { LONGEST_STEM = 200 };
 

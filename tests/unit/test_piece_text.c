@@ -1,5 +1,5 @@
 /* Pieces as the index keeps them. */
-#include "catalog/piece_text.h"
+#include "index/piece_text.h"
 #include "samples.h"
 
 /* Mostly the usual value, so that each field is at times the only one that keeps a piece from its short form. */

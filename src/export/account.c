@@ -1,0 +1,185 @@
+/* The one place that decides what an export says of the things that it does not carry. */
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/checked.h"
+#include "codec/pickle_json.h"
+#include "export/exporter.h"
+
+enum { LONGEST_NOTE = 1024 };
+
+#define FORMAT_INTO(text, format)                    \
+    do {                                             \
+        va_list args;                                \
+        va_start(args, format);                      \
+        vsnprintf(text, sizeof(text), format, args); \
+        va_end(args);                                \
+    } while (0)
+
+void export_note(struct export *export, const char *format, ...)
+{
+    char text[LONGEST_NOTE];
+    FORMAT_INTO(text, format);
+    vec_push(&export->notes, arena_strdup(&export->arena, text));
+}
+
+void export_refuse(struct export *export, const char *format, ...)
+{
+    char text[LONGEST_NOTE];
+    FORMAT_INTO(text, format);
+    if (!export->refusal)
+        export->refusal = arena_strdup(&export->arena, text);
+}
+
+void export_refuse_inexact(struct export *export, const char *format, ...)
+{
+    char text[LONGEST_NOTE];
+    FORMAT_INTO(text, format);
+    if (export->options->inexact)
+        export_note(export, "is inexact: %s", text);
+    else
+        export_refuse(export, "%s; --inexact exports it all the same", text);
+}
+
+void export_carry(struct export *export, const struct entry *entry)
+{
+    map_put(&export->accounted, entry->root_path, entry);
+}
+
+void export_leave_out(struct export *export, const struct entry *entry, const char *format, ...)
+{
+    char text[LONGEST_NOTE];
+    FORMAT_INTO(text, format);
+    export_carry(export, entry);
+    export_note(export, "leaves out %s%s", entry->path, text);
+}
+
+struct value_check {
+    struct export *export;
+    enum unpickler unpickler;
+    const char *obstacle;
+};
+
+static void check_reference(void *context, const char *path)
+{
+    struct value_check *check = context;
+    const struct entry *entry = referent_of(check->export->model, path);
+    if (!check->obstacle && !entry)
+        check->obstacle = "a tensor that the view leaves out";
+    else if (!check->obstacle && !entry->tensor)
+        check->obstacle = value_obstacle(entry->value, check->unpickler);
+}
+
+static void carry_reference(void *export, const char *path)
+{
+    export_carry(export, referent_of(((struct export *)export)->model, path));
+}
+
+bool export_carry_value(struct export *export, struct value value, enum unpickler unpickler, const char *owner,
+                        struct value key)
+{
+    struct value_check check = {.export = export, .unpickler = unpickler, .obstacle = value_obstacle(value, unpickler)};
+    value_each_reference(value, check_reference, &check);
+    if (!check.obstacle) {
+        value_each_reference(value, carry_reference, export);
+        return true;
+    }
+    if (export->unwritable.count++ == 0) {
+        struct buffer name = {0};
+        value_key_text(&name, key);
+        export->unwritable.first =
+            arena_format(&export->arena, "`%s` of %s (%s)", buffer_text(&name), owner, check.obstacle);
+        buffer_free(&name);
+    }
+    return false;
+}
+
+static void count(struct tally *tally, const char *path)
+{
+    if (tally->count++ == 0)
+        tally->first = path;
+}
+
+/* What is neither carried nor spoken for yet. */
+struct remainder {
+    struct tally tensors, missing, unnamed, extras, topics[TOPIC_COUNT];
+};
+
+static void find_remainder(const struct export *export, struct remainder *remainder)
+{
+    static const unsigned needs[] = {
+        [ROLE_MODEL] = HOLDS_WEIGHTS, [ROLE_STATE] = HOLDS_OPTIMIZER, [ROLE_EXTRA] = HOLDS_ALL};
+    entry_list entries = {0};
+    model_entries(export->model, &entries);
+    vec_each (each, &entries) {
+        const struct entry *entry = *each;
+        if ((export->kind->holds & needs[entry->role]) != needs[entry->role])
+            continue;
+        if (entry->named_by == NAMED_NONE)
+            count(&remainder->unnamed, entry->path);
+        if (entry->origin == ORIGIN_MISSING)
+            count(&remainder->missing, entry->path);
+        else if (!map_get(&export->accounted, entry->root_path))
+            count(entry->role == ROLE_EXTRA ? &remainder->extras : &remainder->tensors, entry->path);
+        if (entry->topic && !map_get(&export->accounted, entry->root_path))
+            count(&remainder->topics[entry->topic], entry->path);
+    }
+    vec_free(&entries);
+}
+
+static void note_extras(struct export *export, const struct remainder *remainder)
+{
+    static const char *const names[TOPIC_COUNT] = {[TOPIC_SCHEDULER] = "the scheduler",
+                                                   [TOPIC_RNG] = "the random number generators",
+                                                   [TOPIC_DATA_POSITION] = "the position in the data",
+                                                   [TOPIC_LOSS_SCALE] = "the loss scale"};
+    struct buffer text = {0};
+    for (int topic = TOPIC_OTHER + 1; topic < TOPIC_COUNT; topic++)
+        if (remainder->topics[topic].count)
+            buffer_printf(&text, "%s%s (%s)", text.length ? ", " : "", names[topic], remainder->topics[topic].first);
+    if (text.length)
+        export_note(export,
+                    "does not carry the %zu items under extra/, among them what a resumed run needs to go on "
+                    "unchanged: %s",
+                    remainder->extras.count, buffer_text(&text));
+    else if (remainder->extras.count)
+        export_note(export, "does not carry the %zu items under extra/, such as %s", remainder->extras.count,
+                    remainder->extras.first);
+    buffer_free(&text);
+}
+
+/* A user who has filtered the view has said what is wanted, so then nothing is refused for being lost. */
+static void refuse_if_lost(struct export *export)
+{
+    const struct provenance *from = export->model->from;
+    unsigned lost = (from->traits.lost_weights ? HOLDS_WEIGHTS : 0) | (from->traits.lost_states ? HOLDS_OPTIMIZER : 0);
+    if (!(lost & export->kind->holds) || export->model->is_filtered)
+        return;
+    export->refusal = NULL; /* This is the likeliest cause of whatever else the plan has refused. */
+    export_refuse(export,
+                  "it would lack tensors that are lost or could not be put together (%s). A view with only= or skip= "
+                  "exports what is left",
+                  problems_first(from->problems, &export->arena));
+}
+
+void export_account(struct export *export)
+{
+    struct remainder remainder = {0};
+    find_remainder(export, &remainder);
+    refuse_if_lost(export);
+    if (export->unwritable.count)
+        export_note(export,
+                    "cannot give %zu values the form that they were saved in, such as %s, since they hold Python "
+                    "objects or tensors that the view leaves out; a loader may refuse or misread them",
+                    export->unwritable.count, export->unwritable.first);
+    if (remainder.tensors.count)
+        export_note(export, "leaves out %zu tensors that have no place in it, such as %s", remainder.tensors.count,
+                    remainder.tensors.first);
+    note_extras(export, &remainder);
+    if (remainder.missing.count)
+        export_note(export, "lacks %zu missing states, such as %s; `ckptfs prime` makes them", remainder.missing.count,
+                    remainder.missing.first);
+    if (remainder.unnamed.count)
+        export_note(export, "has %zu states without a parameter's name, such as %s; name them with --names",
+                    remainder.unnamed.count, remainder.unnamed.first);
+}

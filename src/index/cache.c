@@ -1,0 +1,211 @@
+/* Finds the index of a checkpoint, builds it where it does not hold, and does without it where it cannot be kept. */
+#include <fcntl.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/checked.h"
+#include "base/threads.h"
+#include "index/piece_text.h"
+#include "index/tables.h"
+#include "store/disk.h"
+
+static int build_in_memory(struct index *index, struct database *db, struct error *err)
+{
+    bool durable;
+    if (database_open(db, ":memory:", SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err) < 0)
+        return -1;
+    return index_build(db, &index->location, index->options, &durable, err) < 0 ? -1 : 0;
+}
+
+static bool read_pieces(struct index *index, struct stored_tensor *stored)
+{
+    struct error ignored;
+    sqlite3_stmt *rows = database_query(&index->db, "SELECT list FROM pieces WHERE id = ?", "i", stored->id);
+    const char *text = database_next(&index->db, rows) ? column_text(rows, 0) : NULL;
+    bool sound = text && XXH3_64bits(text, strlen(text)) == stored->checksum;
+    if (sound)
+        pieces_read(text, &stored->tensor, (size_t)stored->shards, &index->files, &index->arena);
+    sqlite3_reset(rows);
+    database_check(&index->db, &ignored);
+    return sound;
+}
+
+int index_load_pieces(void *context, struct tensor *tensor, struct error *err)
+{
+    struct index *index = context;
+    struct stored_tensor *stored = (struct stored_tensor *)tensor;
+    lock_take(&index->lock);
+    bool sound = read_pieces(index, stored);
+    if (!sound && index->place.index && !text_is(index->db.path, ":memory:")) { /* it has rotted: do without it */
+        struct database fresh;
+        unlink(index->place.index);
+        if (build_in_memory(index, &fresh, err) == 0 && tables_seal(&fresh) == index->seal) {
+            struct database rotten = index->db;
+            index->db = fresh;
+            fresh = rotten;
+            sound = read_pieces(index, stored);
+        }
+        database_close(&fresh);
+    }
+    lock_release(&index->lock);
+    return sound
+               ? 0
+               : fail(err, EIO, "%s: the index is corrupt and the checkpoint has changed; open it again", index->path);
+}
+
+static int stat_one(void *context, size_t index, size_t worker, struct error *err)
+{
+    (void)worker;
+    const struct fileset *files = context;
+    const struct file *known = files->files.at[index];
+    return known->adopted || file_is_as_stamped(known) ? 0 : fail(err, ESTALE, "%s has changed", known->name);
+}
+
+bool index_is_current(const struct index *index)
+{
+    struct fileset now;
+    struct error ignored;
+    bool current = true;
+    location_init_files(&index->location, &now);
+    vec_each (listing, &index->files.listings)
+        current = current && fileset_list(&now, (*listing)->folder)->digest == (*listing)->digest;
+    fileset_free(&now);
+    return current &&
+           parallel_for(index->files.files.count, storage_width(), stat_one, (void *)&index->files, &ignored) == 0;
+}
+
+static bool open_existing(struct index *index)
+{
+    struct error ignored;
+    if (database_open(&index->db, index->place.index, SQLITE_OPEN_READWRITE, &ignored) == 0)
+        database_script(&index->db,
+                        "PRAGMA trusted_schema = OFF; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY");
+    index->seal = tables_seal(&index->db);
+    if (index->seal && index_load_files(index))
+        return true;
+    database_close(&index->db);
+    fileset_free(&index->files);
+    location_init_files(&index->location, &index->files);
+
+    return false;
+}
+
+/* Builds beside the old index and renames, so that readers never see half of one. */
+static int build_on_disk(struct index *index, struct error *err)
+{
+    struct database db;
+    bool durable = false;
+    char *fresh = xformat("%s.new", index->place.index);
+    unlink(fresh);
+    int rc = database_open(&db, fresh, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err) < 0
+                 ? INDEX_UNWRITABLE
+                 : index_build(&db, &index->location, index->options, &durable, err);
+    database_close(&db);
+    if (rc == 0 && (!durable || rename(fresh, index->place.index) < 0)) {
+        error_set(err, EIO, "%s", durable ? strerror(errno) : "a file of the checkpoint could not be read");
+        rc = INDEX_UNWRITABLE;
+    }
+    unlink(fresh);
+    free(fresh);
+    return rc;
+}
+
+/* One process builds; any other waits, and then finds the index there. */
+static int open_or_build(struct index *index, struct error *err)
+{
+    if (!index->place.index) {
+        error_set(err, ENOENT, "there is no home folder");
+        return INDEX_UNWRITABLE;
+    }
+    if (open_existing(index))
+        return 0;
+    char *folder = path_parent(index->place.index), *lock_path = xformat("%s/index.lock", folder);
+    int lock = -1, rc = disk_make_folders(folder, 0700, err) < 0 ? INDEX_UNWRITABLE : 0;
+    if (rc == 0 && ((lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0600)) < 0 || flock(lock, LOCK_EX) < 0)) {
+        error_set_errno(err, "%s", lock_path);
+        rc = INDEX_UNWRITABLE;
+    }
+    if (rc == 0 && !open_existing(index) && (rc = build_on_disk(index, err)) == 0 && !open_existing(index)) {
+        error_set(err, ESTALE, "the checkpoint is being written to");
+        rc = INDEX_UNWRITABLE;
+    }
+    if (lock >= 0)
+        close(lock);
+    if (rc == -1 && access(index->place.index, F_OK) < 0 && unlink(lock_path) == 0)
+        rmdir(folder); /* leave nothing behind for what was no checkpoint */
+    free(lock_path);
+    free(folder);
+    return rc;
+}
+
+struct index *index_open(struct location *location, const char *state, const struct naming_options *options,
+                         struct error *err)
+{
+    struct index *index = xcalloc(1, sizeof *index);
+    index->location = *location;
+    *location = (struct location){0};
+    index->path = location_path(&index->location);
+    index->options = options;
+    place_find(&index->place, state, index->path, options);
+    problems_init(&index->problems);
+    location_init_files(&index->location, &index->files);
+    lock_init(&index->lock, LOCK_INDEX);
+
+    int rc = open_or_build(index, err);
+    if (rc == INDEX_UNWRITABLE) {
+        index->trouble = arena_strdup(&index->arena, err->text);
+        rc = build_in_memory(index, &index->db, err);
+        if (rc == 0)
+            index_load_files(index);
+    }
+    if (rc == 0)
+        rc = index_load_model(index, err);
+    malloc_trim(0); /* a build's memory would otherwise stay with the daemon */
+    if (rc < 0)
+        index_free(index);
+    return rc < 0 ? NULL : index;
+}
+
+void index_free(struct index *index)
+{
+    if (!index)
+        return;
+    model_drop(index->model);
+    model_parts_free(&index->parts);
+    vec_each (stored, &index->tensors)
+        tensor_release(&(*stored)->tensor);
+    vec_free(&index->tensors);
+    pickle_free(index->values);
+    database_close(&index->db);
+    problems_free(&index->problems);
+    fileset_free(&index->files);
+    place_free(&index->place);
+    location_free(&index->location);
+    lock_destroy(&index->lock);
+    arena_free(&index->arena);
+    free(index->path);
+    free(index);
+}
+
+const struct model *index_model(const struct index *index)
+{
+    return index->model;
+}
+
+const struct location *index_location(const struct index *index)
+{
+    return &index->location;
+}
+
+const struct place *index_place(const struct index *index)
+{
+    return &index->place;
+}
+
+const char *index_trouble(const struct index *index)
+{
+    return index->trouble;
+}

@@ -1,0 +1,34 @@
+/* The index is what reading a checkpoint found, kept in SQLite. It is a cache: opening builds it first if it is absent,
+ * stale, corrupt or of another version, and then always loads the model from it. A tensor's pieces are loaded when they
+ * are first needed. An open index is safe from any thread. */
+#pragma once
+
+#include "format/format.h"
+#include "index/place.h"
+#include "model/model.h"
+#include "tensor/digest.h"
+
+struct index;
+
+/* Takes over the location. The options must outlive the index. NULL on failure. */
+struct index *index_open(struct location *location, const char *state, const struct naming_options *options,
+                         struct error *err);
+/* Every model that was made from this index must have been dropped. */
+void index_free(struct index *index);
+
+/* The checkpoint as it was saved. */
+const struct model *index_model(const struct index *index);
+const struct location *index_location(const struct index *index);
+const struct place *index_place(const struct index *index);
+/* Why the index is kept in memory only, or NULL. */
+const char *index_trouble(const struct index *index);
+/* Whether the files are still those that were indexed. */
+bool index_is_current(const struct index *index);
+
+/* The digest of an entry's bytes. The index remembers those of saved tensors. `done` is as for digest_region(). */
+int index_digest(struct index *index, const struct entry *entry, char digest[DIGEST_SIZE], _Atomic uint64_t *done,
+                 struct error *err);
+/* Appends the names of the files that a fingerprint should cover. The names are borrowed. */
+void index_fingerprinted_files(const struct index *index, strings *names);
+/* See digest_fingerprint(). The index remembers it. */
+int index_fingerprint(struct index *index, const strings *names, char digest[DIGEST_SIZE], struct error *err);

@@ -1,0 +1,67 @@
+/* How a checkpoint was saved. No edit changes this, so all the models of one checkpoint share it. */
+#pragma once
+
+#include "base/problems.h"
+#include "model/entry.h"
+#include "store/fileset.h"
+#include "store/unpack.h"
+
+/* What exports and priming ask about a checkpoint. The format's name is only ever shown. */
+struct traits {
+    const char *format;
+    int64_t world_size;     /* 0 if nothing records it */
+    int64_t ranks;          /* past the highest rank that wrote a piece */
+    bool lost_weights;      /* damage has cost weights that the tree cannot even list */
+    bool lost_states;       /* the same for optimizer states */
+    bool order_known;       /* the groups list the parameters in the order of one optimizer */
+    bool shares_step;       /* one step count serves a whole group */
+    bool counts_in_ints;    /* its trainer's optimizers keep their steps as Python ints */
+    bool assets_in_parent;  /* config.json and the tokenizer may lie in the folder above */
+    enum named_by named_by; /* of the parameters in the groups */
+};
+
+/* Where a state dict lies among the flat keys of a checkpoint. */
+struct container {
+    const char *folder; /* NULL unless it was saved under flat keys */
+    struct value steps; /* a tuple of the names and positions that lead to it; absent if there is no such state dict */
+};
+
+/* The index stores the numbers of these two enums. */
+enum key_style {
+    KEYS_NESTED,   /* state: {F: {S: value}} */
+    KEYS_FLAT,     /* "state.F.S": value */
+    KEYS_PREFIXED, /* "optimizer.state.F.S" or Megatron's "optimizer.state.S.F", among the model's keys */
+};
+enum groups_style {
+    GROUPS_NESTED, /* a key for each option of each group */
+    GROUPS_FLAT,   /* a key for each option of each parameter */
+    GROUPS_WHOLE,  /* one key for the list of groups */
+};
+
+struct saved_optimizer {
+    struct container container;
+    enum key_style keys;
+    enum groups_style groups;
+    bool by_id; /* its parameters are keyed by integers */
+};
+
+/* A key of a checkpoint whose state dict was flattened when it was saved, as DCP does. */
+struct flat_key {
+    const char *folder, *key;
+    struct value steps;  /* a tuple of the names and positions that were joined; absent if they were not saved */
+    const char *path;    /* of the entry that it became, or NULL */
+    struct packed bytes; /* the serialized item; it has no file if the key is a tensor's */
+};
+
+struct provenance {
+    const char *path;            /* of the checkpoint, resolved */
+    const struct fileset *files; /* all that was read */
+    struct problems *problems;   /* all that is known to be wrong; whoever learns more adds it here */
+    int64_t saved_ns;            /* the time of the newest file */
+    struct traits traits;
+    struct container weights;
+    struct value module_metadata; /* as it was saved; a model has it under its own names */
+    struct value file_metadata;   /* the `__metadata__` of the model's safetensors files */
+    VEC(struct saved_optimizer) optimizers;
+    VEC(struct flat_key) keys;
+};

@@ -1,0 +1,87 @@
+/* Takes the wrappers' prefixes out of names. */
+#include "base/checked.h"
+#include "naming/namer.h"
+
+static const char *const WRAPPERS[] = {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."};
+static const char PARALLEL_WRAPPER[] = "module.";
+
+static const char *without_wrappers(struct arena *arena, const char *name)
+{
+    char *kept = arena_strdup(arena, name), *next = kept;
+    while (*name) {
+        const char *rest = NULL;
+        for (size_t i = 0; !rest && i < COUNT_OF(WRAPPERS); i++)
+            rest = text_after(name, WRAPPERS[i]);
+        size_t length = rest ? 0 : strcspn(name, ".") + (name[strcspn(name, ".")] != '\0');
+        next = mempcpy(next, name, length);
+        name = rest ? rest : name + length;
+    }
+    *next = '\0';
+    return kept;
+}
+
+void shorten_names(struct arena *arena, const char **names, size_t count)
+{
+    const char **shorter = xcalloc(count, sizeof *shorter);
+    for (size_t i = 0; i < count; i++)
+        shorter[i] = without_wrappers(arena, names[i]);
+    for (bool leads_all = count > 0; leads_all;) {
+        for (size_t i = 0; i < count; i++)
+            leads_all &= text_after(shorter[i], PARALLEL_WRAPPER) != NULL;
+        for (size_t i = 0; leads_all && i < count; i++)
+            shorter[i] += strlen(PARALLEL_WRAPPER);
+    }
+    /* A name that is put back may collide in turn, with the short form of another. */
+    struct map taken = {0};
+    for (size_t i = 0; i < count; i++) {
+        VEC(size_t) pending = {0};
+        vec_push(&pending, i);
+        while (pending.count) {
+            size_t at = pending.at[--pending.count];
+            const char **other = map_get(&taken, shorter[at]);
+            if (!other || other == &shorter[at]) {
+                map_put(&taken, shorter[at], &shorter[at]);
+                continue;
+            }
+            const size_t both[] = {at, (size_t)(other - shorter)};
+            for (size_t k = 0; k < COUNT_OF(both); k++) {
+                if (!text_is(shorter[both[k]], names[both[k]])) {
+                    shorter[both[k]] = names[both[k]];
+                    vec_push(&pending, both[k]);
+                }
+            }
+        }
+        vec_free(&pending);
+    }
+    for (size_t i = 0; i < count; i++)
+        names[i] = shorter[i];
+    map_free(&taken);
+    free(shorter);
+}
+
+const char *shorten_like_weights(struct namer *namer, const char *name)
+{
+    struct arena *arena = &namer->saved->arena;
+    name = without_wrappers(arena, text_is(name, ".") ? "" : name);
+    if (!namer->weights.count)
+        return name;
+    const struct weight *first = namer->weights.at;
+    const char *rest = without_wrappers(arena, first->saved_name);
+    for (; name && !text_is(rest, first->fqn) && text_after(rest, PARALLEL_WRAPPER); rest += strlen(PARALLEL_WRAPPER))
+        name = text_after(name, PARALLEL_WRAPPER);
+    return name;
+}
+
+void adopt_names(struct namer *namer, struct owner **owners, const char **names, size_t count)
+{
+    bool all_saved = true, all_short = true;
+    for (size_t i = 0; i < count; i++) {
+        all_saved &= map_get(&namer->weights_by_saved_name, names[i]) != NULL;
+        all_short &= map_get(&namer->weights_by_fqn, names[i]) != NULL;
+    }
+    if (!all_saved && !all_short)
+        shorten_names(&namer->saved->arena, names, count);
+    for (size_t i = 0; i < count; i++)
+        owners[i]->fqn =
+            all_saved ? ((const struct weight *)map_get(&namer->weights_by_saved_name, names[i]))->fqn : names[i];
+}
