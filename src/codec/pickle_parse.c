@@ -157,7 +157,9 @@ static inline uint32_t allocate(struct parser *p, enum value_kind kind, size_t c
     return (uint32_t)(place << 1);
 }
 
-static uint32_t make(struct parser *p, enum value_kind kind, size_t count, const uint32_t *words, size_t size)
+/* Each caller gives a constant size, so the inlined copy has no loop. */
+__attribute__((always_inline)) static inline uint32_t make(struct parser *p, enum value_kind kind, size_t count,
+                                                           const uint32_t *words, size_t size)
 {
     uint32_t ref = allocate(p, kind, count, 1 + size);
     for (size_t i = 0; ref && i < size; i++)

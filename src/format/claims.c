@@ -32,7 +32,7 @@ void claim_array(struct saved *saved, struct item *item, int rank, const struct 
                  const struct shape *whole, const int64_t *start)
 {
     int ndim = array->shape.ndim;
-    struct claim claim = {rank, ndim, placement, array->dtype, array->crc};
+    struct claim claim = {.rank = rank, .ndim = ndim, .placement = placement, .dtype = array->dtype, .crc = array->crc};
     claim.whole = arena_alloc(&saved->arena, 3 * (size_t)ndim, sizeof(int64_t));
     claim.start = claim.whole + ndim;
     claim.size = claim.start + ndim;
@@ -146,7 +146,7 @@ static bool replicas_agree(const struct claim *a, const struct claim *b)
     if ((a->crc && a->crc == b->crc && same_view) || ours->kind == SOURCE_LOST || theirs->kind == SOURCE_LOST)
         return true;
     if ((uint64_t)volume(a->size, a->ndim) > MiB + (ours->packing ? ours->most : ours->window.length))
-        return false; /* a few stored elements, repeated: comparing them could take for ever */
+        return false; /* These are a few stored elements, repeated, and comparing them could take for ever. */
     struct arena arena = {0};
     struct tensor first, second;
     local_tensor(&first, &arena, a);
@@ -169,27 +169,27 @@ static int compare_claims(const void *a, const void *b)
     return order ? order : compare_i64(((const struct claim *)a)->rank, ((const struct claim *)b)->rank);
 }
 
-enum verdict { VERDICT_ONE, VERDICT_DIFFER, VERDICT_UNPLACED };
+enum agreement { CLAIMS_AGREE, CLAIMS_DIFFER, CLAIMS_UNPLACED };
 
-static enum verdict judge(struct claims *claims)
+static enum agreement agreement_of(struct claims *claims)
 {
     const struct claim first = claims->list.at[0];
     vec_each (claim, &claims->list) {
         if (claim->value.ref != first.value.ref)
-            return VERDICT_DIFFER;
+            return CLAIMS_DIFFER;
         if (claim->placement == PLACED_UNKNOWN)
-            return VERDICT_UNPLACED;
+            return CLAIMS_UNPLACED;
         if (!claim->value.ref && (claim->dtype != first.dtype || claim->ndim != first.ndim ||
                                   memcmp(claim->whole, first.whole, (size_t)first.ndim * sizeof(int64_t)) != 0))
-            return VERDICT_DIFFER;
+            return CLAIMS_DIFFER;
     }
     if (first.value.ref)
-        return VERDICT_ONE;
+        return CLAIMS_AGREE;
     vec_sort(&claims->list, compare_claims);
     for (const struct claim *claim = claims->list.at + 1; claim < claims->list.at + claims->list.count; claim++)
         if (compare_boxes(claim - 1, claim) == 0 && !replicas_agree(claim - 1, claim))
-            return VERDICT_DIFFER;
-    return VERDICT_ONE;
+            return CLAIMS_DIFFER;
+    return CLAIMS_AGREE;
 }
 
 static void unite(struct saved *saved, struct item *item, size_t count)
@@ -203,8 +203,11 @@ static void unite(struct saved *saved, struct item *item, size_t count)
     item->tensor = saved_new_tensor(saved, claims->dtype, &whole);
     item->sharded = claims->placement == PLACED_SHARD;
     for (const struct claim *claim = claims; claim < claims + count; claim++)
-        vec_push(&item->tensor->pieces,
-                 (struct piece){claim->start, claim->size, 0, -1, claim->rank, 0, claim->source});
+        vec_push(&item->tensor->pieces, (struct piece){.start = claim->start,
+                                                       .size = claim->size,
+                                                       .flat_count = -1,
+                                                       .rank = claim->rank,
+                                                       .source = claim->source});
 }
 
 static struct item *mirror(struct saved *saved, struct item *root, const struct item *item)
@@ -231,35 +234,35 @@ static void show_by_rank(struct saved *saved, struct part *side, const struct it
     }
 }
 
-struct case_file {
+struct compared_item {
     struct item *item;
-    enum verdict verdict;
+    enum agreement agreement;
 };
 
-struct hearing {
-    VEC(struct case_file) cases;
+struct comparison {
+    VEC(struct compared_item) items;
     bool has_shards, whole_tensors_differ;
 };
 
-static void hear(struct hearing *hearing, struct item *item)
+static void compare_all(struct comparison *comparison, struct item *item)
 {
     if (item->claims) {
-        enum verdict verdict = judge(item->claims);
+        enum agreement agreement = agreement_of(item->claims);
         const struct claim *first = item->claims->list.at;
-        hearing->has_shards |= !first->value.ref && first->placement != PLACED_WHOLE;
-        hearing->whole_tensors_differ |=
-            verdict == VERDICT_DIFFER && first->ndim > 0 && !name_is_rank_local(item->name);
-        vec_push(&hearing->cases, (struct case_file){item, verdict});
+        comparison->has_shards |= !first->value.ref && first->placement != PLACED_WHOLE;
+        comparison->whole_tensors_differ |=
+            agreement == CLAIMS_DIFFER && first->ndim > 0 && !name_is_rank_local(item->name);
+        vec_push(&comparison->items, (struct compared_item){.item = item, .agreement = agreement});
     }
     item_each (child, item)
-        hear(hearing, child);
+        compare_all(comparison, child);
 }
 
-static void explain(struct saved *saved, const struct part *part, const struct case_file *file)
+static void note_disagreement(struct saved *saved, const struct part *part, const struct compared_item *compared)
 {
     struct buffer name = {0};
-    item_dotted(file->item, NULL, &name);
-    if (file->verdict == VERDICT_UNPLACED)
+    item_dotted(compared->item, NULL, &name);
+    if (compared->agreement == CLAIMS_UNPLACED)
         problems_add(saved->problems, PROBLEM_NOTE,
                      "%s: the files do not say where each rank's part of %s lies, so the parts are under extra/",
                      part->label, buffer_text(&name));
@@ -271,35 +274,35 @@ static void explain(struct saved *saved, const struct part *part, const struct c
 
 void claims_settle(struct saved *saved, struct part *part, int64_t ranks)
 {
-    struct hearing hearing = {0};
+    struct comparison comparison = {0};
     struct part *side = NULL;
-    hear(&hearing, part->root);
+    compare_all(&comparison, part->root);
     /* Without any record of a cut, differing tensors are shards of an unknown one; and then so may be those that
      * agree, such as a bias that is still zero. */
-    bool matters = part->role != PART_SIDE, unrecorded = matters && ranks > 1 && !hearing.has_shards;
+    bool holds_weights = part->role != PART_SIDE, unrecorded = holds_weights && ranks > 1 && !comparison.has_shards;
     bool all_unplaced = false;
-    vec_each (file, &hearing.cases) {
-        const struct claims *claims = file->item->claims;
+    vec_each (compared, &comparison.items) {
+        const struct claims *claims = compared->item->claims;
         const struct claim *first = claims->list.at;
         bool uncut = first->value.ref || first->ndim == 0;
         bool doubtful =
-            unrecorded && !uncut && (hearing.whole_tensors_differ || (part->incomplete && claims->list.count == 1));
-        bool first_stands =
-            matters && (first->value.ref || name_is_rank_local(file->item->name)) && file->verdict == VERDICT_DIFFER;
+            unrecorded && !uncut && (comparison.whole_tensors_differ || (part->incomplete && claims->list.count == 1));
+        bool first_stands = holds_weights && (first->value.ref || name_is_rank_local(compared->item->name)) &&
+                            compared->agreement == CLAIMS_DIFFER;
         all_unplaced |= doubtful;
-        if (!doubtful && (file->verdict == VERDICT_ONE || first_stands))
-            unite(saved, file->item, first_stands ? 1 : claims->list.count);
-        if (doubtful || file->verdict != VERDICT_ONE)
-            show_by_rank(saved, side = side ? side : saved_add_part(saved, part->label, PART_SIDE), file->item);
-        if (matters && !doubtful && !first_stands && file->verdict != VERDICT_ONE)
-            explain(saved, part, file);
-        file->item->lost = matters && !file->item->tensor && !file->item->value.ref;
-        claims_drop(file->item);
+        if (!doubtful && (compared->agreement == CLAIMS_AGREE || first_stands))
+            unite(saved, compared->item, first_stands ? 1 : claims->list.count);
+        if (doubtful || compared->agreement != CLAIMS_AGREE)
+            show_by_rank(saved, side = side ? side : saved_add_part(saved, part->label, PART_SIDE), compared->item);
+        if (holds_weights && !doubtful && !first_stands && compared->agreement != CLAIMS_AGREE)
+            note_disagreement(saved, part, compared);
+        compared->item->lost = holds_weights && !compared->item->tensor && !compared->item->value.ref;
+        claims_drop(compared->item);
     }
     if (all_unplaced)
         problems_add(saved->problems, PROBLEM_NOTE,
                      "%s: the rank files do not record how their tensors were cut, so each "
                      "rank's are under extra/; save DTensors, or use DCP",
                      part->label);
-    vec_free(&hearing.cases);
+    vec_free(&comparison.items);
 }

@@ -8,7 +8,8 @@ struct table {
     const char *unsaved; /* the field that lists the members which state_dict() leaves out */
 };
 
-static const struct table PICKLED[] = {{"_parameters"}, {"_buffers", "_non_persistent_buffers_set"}, {"_modules"}};
+static const struct table PICKLED[] = {
+    {.field = "_parameters"}, {.field = "_buffers", .unsaved = "_non_persistent_buffers_set"}, {.field = "_modules"}};
 static const struct table SCRIPTED = {0};
 
 static bool is_pickled_module(struct value value)

@@ -17,7 +17,7 @@ static const char *const MODEL_KEYS[] = {"model",   "*state_dict", "model_state"
 
 void unfolder_begin(struct unfolder *unfolder, struct saved *saved, struct torchsave *save, int rank)
 {
-    *unfolder = (struct unfolder){saved, save, rank};
+    *unfolder = (struct unfolder){.saved = saved, .save = save, .rank = rank};
     pickle_walk_begin(&unfolder->walk, save->pickle, save->window.file->name, saved->values);
 }
 
@@ -331,7 +331,7 @@ int unfold_except(struct unfolder *unfolder, struct value dict, const char *cons
 
 struct torch_file torch_file_of(struct file *file, int rank)
 {
-    return (struct torch_file){{window_whole(file)}, rank};
+    return (struct torch_file){.bytes = {.window = window_whole(file)}, .rank = rank};
 }
 
 struct opening {
@@ -350,7 +350,8 @@ static int open_one(void *context, size_t index, size_t worker, struct error *ig
     opening->rc = torchsave_open(&opening->save, *bytes, whole_file && !bytes->packing, &opening->err);
     struct packed located;
     for (size_t i = 0; opening->rc == 0 && storage_is_slow() && i < opening->save.zip.entries.count; i++)
-        zip_locate(&opening->save.zip, &opening->save.zip.entries.at[i], &located, ignored); /* while in parallel */
+        zip_locate(&opening->save.zip, &opening->save.zip.entries.at[i], &located,
+                   ignored); /* It is cheaper here, in parallel. */
     return 0;
 }
 

@@ -3,7 +3,7 @@ unit_support = static_library('unit-support', 'check.c', 'samples.c', 'sharded.c
 foreach name : [
   'derive', 'patterns',
   'arrays', 'cast', 'gather', 'geometry', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
-  'text', 'threads', 'unwind', 'values', 'zip',
+  'text', 'threads', 'unwind', 'unfold', 'values', 'zip',
 ]
   program = executable('test-' + name, 'test_' + name + '.c', link_with: unit_support, dependencies: core)
   test(name, program, suite: 'unit', timeout: 120)

@@ -1,6 +1,7 @@
 /* Opening a chunk of every key would make each first mount wait for storage. But a dense chunk is its elements and a
- * zip of nearly constant size around them, so only a chunk of some other length is opened. Once one has turned out
- * to be a subclass, a chunk of every key is. A compressed chunk's length says nothing, and it is left alone. */
+ * zip of nearly constant size around them, so only a chunk of some other length is opened, once for each such size.
+ * Once one has turned out to be a subclass, a chunk of every key is. A compressed chunk's length says nothing, and it
+ * is left alone. */
 #include "format/dcp/subclasses.h"
 
 #include "base/checked.h"
@@ -9,6 +10,8 @@
 
 /* Releases of torch from 2.1 on put between 700 and 1,700 bytes around the elements. */
 enum { MOST_DENSE_OVERHEAD = 1800 };
+/* In a matrix as small as this, what a subclass saves may just make up for its longer pickle. */
+enum { SMALL_MATRIX_BYTES = 16 << 10 };
 
 static const struct piece *first_chunk(const struct tensor *tensor)
 {
@@ -45,12 +48,12 @@ static bool has_subclass(const struct saved *saved, size_t first_key)
         const struct piece *chunk = first_chunk(tensor);
         if (!chunk || chunk->source.packing)
             continue;
-        /* The difference wraps around for a chunk that is shorter than its elements. */
-        uint64_t overhead =
-            chunk->source.window.length - (uint64_t)volume(chunk->size, tensor->shape.ndim) * dtype_size(tensor->dtype);
-        if (overhead <= MOST_DENSE_OVERHEAD || ref_map_get(&tried, overhead))
+        uint64_t bytes = (uint64_t)volume(chunk->size, tensor->shape.ndim) * dtype_size(tensor->dtype);
+        uint64_t overhead = chunk->source.window.length - bytes; /* It wraps around if the chunk is the shorter. */
+        bool is_small_matrix = tensor->shape.ndim >= 2 && bytes <= SMALL_MATRIX_BYTES;
+        if ((overhead <= MOST_DENSE_OVERHEAD && !is_small_matrix) || ref_map_get(&tried, overhead << 1 | 1))
             continue;
-        ref_map_put(&tried, overhead, true);
+        ref_map_put(&tried, overhead << 1 | 1, true);
         found = is_in_parts(chunk);
     }
     ref_map_free(&tried);

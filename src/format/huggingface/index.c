@@ -22,8 +22,8 @@ static struct pickle *parse_file(struct file *file, struct error *err)
 {
     struct buffer text = {0};
     struct pickle *value = window_read_text(window_whole(file), &text, err) < 0
-                        ? NULL
-                        : pickle_from_json(buffer_text(&text), text.length, file->name, err);
+                               ? NULL
+                               : pickle_from_json(buffer_text(&text), text.length, file->name, err);
     buffer_free(&text);
     if (!value && err->code != EFBIG)
         sniff_explain(window_whole(file), err);
