@@ -6,7 +6,7 @@
 struct arena {
     struct arena_block *newest;
     size_t used, capacity;
-    struct arena_deferred *deferred; /* newest first */
+    struct arena_deferred *deferred; /* The newest is first. */
 };
 
 /* Zeroed, and aligned for any integer or pointer. */

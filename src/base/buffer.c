@@ -6,7 +6,7 @@
 
 char *buffer_extend(struct buffer *buffer, size_t size)
 {
-    if (size >= buffer->capacity - buffer->length) { /* always leave room for the terminator */
+    if (size >= buffer->capacity - buffer->length) { /* There is always room for the terminator. */
         size_t capacity = buffer->length + buffer->length / 2 + size + 64;
         buffer->data = xrealloc(buffer->data, capacity, 1);
         buffer->capacity = capacity;

@@ -22,7 +22,8 @@ static bool note(struct database *db, int rc)
 int database_open(struct database *db, const char *path, int flags, struct error *err)
 {
     *db = (struct database){.path = xstrdup(path)};
-    /* mknod, since closing a descriptor of our own would drop the locks that this process holds on the file. */
+    /* The file is made with mknod, since closing a descriptor of our own would drop the locks that this process holds
+     * on the file. */
     if (flags & SQLITE_OPEN_CREATE && *path == '/')
         (void)mknod(path, S_IFREG | 0600, 0);
     if (note(db, sqlite3_open_v2(path, &db->handle, flags | SQLITE_OPEN_NOMUTEX, NULL))) {

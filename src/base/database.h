@@ -12,9 +12,9 @@
 struct database {
     sqlite3 *handle;
     char *path;
-    struct map statements;  /* by their SQL, which must be a literal */
+    struct map statements;  /* The key is the SQL, which must be a literal. */
     sqlite3_stmt *rollback; /* It is prepared early, since it is needed when there is no memory. */
-    int failure;            /* an SQLite result code */
+    int failure;            /* An SQLite result code. */
     char message[256];
 };
 

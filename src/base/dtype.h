@@ -43,14 +43,14 @@ enum dtype {
 enum dtype_class { CLASS_PACKED, CLASS_FLOAT, CLASS_SIGNED, CLASS_UNSIGNED, CLASS_BOOL, CLASS_COMPLEX };
 
 struct dtype_info {
-    const char *torch;       /* the name that users see */
-    const char *storage;     /* torch's typed storage class; NULL where a pickle names the dtype itself */
+    const char *torch;       /* The name that users see. */
+    const char *storage;     /* The typed storage class, or NULL where a pickle names the dtype itself. */
     const char *safetensors; /* NULL if it has none */
-    const char *numpy;       /* without the byte order; NULL if it has none */
+    const char *numpy;       /* NumPy's code without the byte order, or NULL if it has none. */
     size_t size;
     enum dtype_class class;
-    enum dtype widened; /* what holds it exactly where NumPy lacks it */
-    enum dtype part;    /* of a complex number */
+    enum dtype widened; /* The dtype that holds it exactly, where NumPy lacks it. */
+    enum dtype part;    /* The dtype of each half of a complex number. */
 };
 
 extern const struct dtype_info DTYPES[DT_COUNT];

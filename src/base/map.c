@@ -14,7 +14,7 @@ struct map_slot {
 
 static uint64_t hash_key(const void *scope, const char *key)
 {
-    static const char anchor; /* its address is random, so a file cannot choose names that collide */
+    static const char anchor; /* Its address is random, so a file cannot choose names that collide. */
     return XXH3_64bits_withSeed(key, strlen(key), (uintptr_t)scope ^ (uintptr_t)&anchor);
 }
 

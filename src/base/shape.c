@@ -101,7 +101,7 @@ bool box_fits(const struct box *box, const struct shape *shape)
         inside &= start + size <= shape->dim[axis];
         empty |= size == 0;
     }
-    return inside || empty; /* writers put empty shards at any offset */
+    return inside || empty; /* Writers put empty shards at any offset. */
 }
 
 bool box_intersect(const struct box *a, const int64_t *start, const int64_t *size, struct box *shared)

@@ -9,7 +9,7 @@ enum { HUGE_PAGE = 2 << 20 };
 
 static struct {
     struct lock lock;
-    void *spare[MOST_SLABS]; /* the last was used last */
+    void *spare[MOST_SLABS]; /* The most recently used is last. */
     int spare_count, made;
 } slabs = {.lock = LOCK_INITIALIZER(LOCK_SLABS)};
 

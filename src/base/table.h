@@ -7,8 +7,8 @@ struct column {
     const char *name;
     enum {
         COLUMN_TEXT,
-        COLUMN_NUMBER, /* an empty cell is null in JSON, and so is one that is not finite */
-        COLUMN_LIST,   /* such as [4,8] */
+        COLUMN_NUMBER, /* An empty cell is null in JSON, and so is one that is not finite. */
+        COLUMN_LIST,   /* A cell is a list such as [4,8]. */
     } type;
 };
 

@@ -78,7 +78,7 @@ static void add_thread(void)
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    sigfillset(&all); /* signals belong to the main thread */
+    sigfillset(&all); /* Signals belong to the main thread. */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pool.threads += pthread_create(&thread, &attributes, serve, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);

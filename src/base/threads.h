@@ -29,7 +29,7 @@ int threads_submit(void (*run)(void *), void *argument);
 
 /* How far long work has come, for another thread to show. */
 struct progress {
-    _Atomic uint64_t done, total; /* in bytes */
+    _Atomic uint64_t done, total; /* Both count bytes. */
     atomic_bool cancelled;
 };
 

@@ -99,7 +99,7 @@ static int dispatch(struct invocation *call, int count, char **words, struct err
         return run_command(call, count - 1, words + 1, err);
     if (*first == '-')
         return fail(err, EINVAL, "the command comes before its options, as in `ckptfs ls %s ...`", first);
-    call->command = &COMMAND_MOUNT; /* as fstab calls it */
+    call->command = &COMMAND_MOUNT; /* fstab gives no command. */
     return count > 1 && (strchr(first, '/') || stat(first, &status) == 0) ? run_command(call, count, words, err)
                                                                           : unknown_command(first, err);
 }
@@ -124,7 +124,7 @@ int main(int count, char **words)
 {
     struct error err;
     json_set_alloc_funcs(xmalloc, free);
-    signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails as on a full disk */
+    signal(SIGXFSZ, SIG_IGN); /* A write past `ulimit -f` then fails as on a full disk. */
     /* Read buffers come and go by the megabyte; keep them from being mapped and zeroed each time. */
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);

@@ -66,7 +66,7 @@ int disk_open_scratch(const char *folder, struct error *err)
     int fd = open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     if (fd >= 0)
         return fd;
-    char *path = xformat("%s/.ckptfs-XXXXXX", folder); /* network file systems lack O_TMPFILE */
+    char *path = xformat("%s/.ckptfs-XXXXXX", folder); /* Network file systems lack O_TMPFILE. */
     fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0)
         error_set_errno(err, "cannot make a temporary file in %s", folder);

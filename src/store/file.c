@@ -14,7 +14,7 @@ enum { SAMPLE_BYTES = 4096 };
 
 int64_t timespec_ns(struct timespec time)
 {
-    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); /* absurd dates may wrap */
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); /* Absurd dates may wrap. */
 }
 
 static struct stamp stamp_of(const struct stat *status)

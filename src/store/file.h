@@ -30,14 +30,14 @@ enum { READ_SAMPLES = 16 };
 
 struct file {
     char *path;
-    const char *name; /* the end of `path` that messages show */
-    size_t number;    /* its place in a fileset */
-    uint64_t serial;  /* never given to another file of this process */
-    bool vital;       /* it holds weights or states, or describes them */
-    bool unpacked;    /* it stands for bytes that were decompressed */
+    const char *name; /* The end of `path`, which messages show. */
+    size_t number;    /* Its position in a fileset. */
+    uint64_t serial;  /* No other file of this process ever has the same. */
+    bool vital;       /* It holds weights or states, or describes them. */
+    bool unpacked;    /* It stands for bytes that were decompressed. */
     struct stamp stamp;
-    _Atomic(char *) fault; /* why nothing in it can be used; NULL while it is sound */
-    atomic_bool faltered;  /* the system has refused an open or a read, which may not happen again */
+    _Atomic(char *) fault; /* Why nothing in it can be used, or NULL while it is sound. */
+    atomic_bool faltered;  /* The system has refused an open or a read, which may not happen again. */
 
     bool adopted; /* Its descriptor is the caller's, and is `fd`. */
     int fd;

@@ -7,8 +7,8 @@
 #include "store/window.h"
 
 struct listing {
-    const char *folder;     /* relative to the root; "" for the root itself */
-    strings files, folders; /* in natural order; a dangling link counts as a file */
+    const char *folder;     /* It is relative to the root, and "" for the root itself. */
+    strings files, folders; /* They are in natural order. A dangling link counts as a file. */
     int failure;            /* An errno value if the folder is there but could not be listed in full, else 0. */
     uint64_t digest;        /* Of the names and the failure. */
 };

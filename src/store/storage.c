@@ -5,7 +5,7 @@
 #include "base/checked.h"
 #include "store/descriptors.h"
 
-/* Rises with each call that waited and falls with each that did not. */
+/* The slowness rises with each call that waited, and falls with each that did not. */
 static atomic_int slowness;
 static bool overlap_forbidden;
 enum { SLOW_NS = 1000000, SLOW_STEP = 32, SLOW_THRESHOLD = 64, SLOW_CEILING = 512 };
@@ -23,7 +23,7 @@ static bool was_preempted(void)
 void storage_note_call(int64_t started, size_t bytes)
 {
     int level = atomic_load_explicit(&slowness, memory_order_relaxed);
-    bool waited = monotonic_ns() - started > SLOW_NS + (int64_t)bytes; /* a nanosecond a byte is mere copying */
+    bool waited = monotonic_ns() - started > SLOW_NS + (int64_t)bytes; /* Copying alone takes a nanosecond a byte. */
     if (waited ? level < SLOW_CEILING && !was_preempted() : level > 0)
         atomic_store_explicit(&slowness, level + (waited ? SLOW_STEP : -1), memory_order_relaxed);
 }

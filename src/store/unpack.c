@@ -169,7 +169,7 @@ static struct unpacked *append(const struct packed *packed, const char key[96], 
     if (packed->packing == PACKING_ZSTD ? !(decoder.zstd = ZSTD_createDStream())
                                         : inflateInit2(&decoder.deflate, -MAX_WBITS) != Z_OK)
         out_of_memory();
-    char *blocks = xcalloc(2, BLOCK_BYTES);
+    char *blocks = xmalloc(2 * (size_t)BLOCK_BYTES);
     uint64_t length = 0;
     int rc = append_decoded(&decoder, packed, blocks, &length, err);
     free(blocks);
