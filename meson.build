@@ -40,7 +40,8 @@ endif
 subdir('src')
 subdir('tests')
 
-ckptfs = executable('ckptfs', program_sources, dependencies: [core, fuse], install: true)
+fuse_interface = '-DFUSE_USE_VERSION=' + (fuse.version().version_compare('>= 3.12') ? '312' : '35')
+ckptfs = executable('ckptfs', program_sources, c_args: fuse_interface, dependencies: [core, fuse], install: true)
 foreach name, sources : test_file_systems
   executable(name, sources, dependencies: [fuse, dependency('threads')])
 endforeach

@@ -46,8 +46,9 @@ core_sources = files(
 )
 
 program_sources = files(
-  'fuse/attributes.c', 'fuse/inodes.c', 'fuse/mount.c', 'fuse/process.c', 'fuse/reads.c', 'fuse/stage.c',
-  'fuse/watcher.c', 'fuse/writers.c', 'fuse/writes.c',
+  'vfs/caller.c', 'vfs/draft.c', 'vfs/hints.c', 'vfs/inodes.c', 'vfs/lookup.c', 'vfs/names.c', 'vfs/privacy.c',
+  'vfs/reading.c', 'vfs/writing.c',
+  'fuse/mount.c', 'fuse/operations.c',
   'cli/cat.c', 'cli/check.c', 'cli/diff.c', 'cli/export.c', 'cli/info.c', 'cli/ls.c', 'cli/main.c', 'cli/mount.c',
   'cli/open.c', 'cli/options.c', 'cli/output.c', 'cli/prime.c', 'cli/revert.c', 'cli/stats.c', 'cli/sum.c',
 )

@@ -7,9 +7,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The lock order, outermost first. The locks of the FUSE layer go before all others. */
+/* The lock order, outermost first. */
 enum lock_rank {
     LOCK_UNRANKED, /* The lock was never initialized. */
+
+    LOCK_DRAFT,   /* A file that is being written, for the length of a write or a commit. */
+    LOCK_PRIVACY, /* The permissions that a mount's sources allow. */
+    LOCK_INODES,  /* A mount's tables of inodes, handles and hints. */
 
     LOCK_STEP,       /* One step of a run, while its checkpoint is opened or closed. */
     LOCK_STEPS,      /* The table of a run's steps. */

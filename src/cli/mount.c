@@ -1,5 +1,6 @@
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,6 +8,7 @@
 #include "cli/cli.h"
 #include "store/disk.h"
 #include "store/watch.h"
+#include "tree/attributes.h"
 
 static int check_point(const char *point, struct error *err)
 {
@@ -14,7 +16,7 @@ static int check_point(const char *point, struct error *err)
     if (mount_is_ours(point))
         return fail(err, EBUSY, "%s: already has a ckptfs mount%s; `ckptfs unmount` clears it", point,
                     statvfs(point, &(struct statvfs){0}) < 0 && errno == ENOTCONN ? ", whose daemon was killed" : "");
-    if (mount_reads_within(point)) /* two daemons could wait for each other */
+    if (mount_reads_within(point)) /* Two daemons could wait for each other. */
         return fail(err, EBUSY,
                     "%s: a mount there would cover a checkpoint that is mounted; choose another mount point", point);
     if (stat(point, &status) < 0)
@@ -23,31 +25,47 @@ static int check_point(const char *point, struct error *err)
     return S_ISDIR(status.st_mode) ? 0 : fail(err, ENOTDIR, "%s: the mount point is not a folder", point);
 }
 
-/* The daemon would wait for itself. */
-static int check_apart(const struct invocation *call, const struct tree *tree, const char *point, struct error *err)
+static int check_not_covered(const char *needed, const char *point, struct error *err)
 {
-    struct place place;
-    place_find(&place, call->settings.state, tree->top->path, &call->settings.naming);
-    const char *needed[] = {tree->top->path, place.index, place.overlay,
-                            call->like_index ? index_model(call->like_index)->from->path : NULL,
-                            call->settings.exports.hf_assets};
-    int rc = tree->top->is_run && path_is_within(point, tree->top->path)
-                 ? fail(err, EINVAL, "%s: is inside the run folder; choose a mount point outside it", point)
+    char *path = path_resolve(needed);
+    int rc = path_is_within(path, point)
+                 ? fail(err, EINVAL, "%s: a mount there would cover %s; choose another mount point", point, path)
                  : 0;
-    for (size_t i = 0; rc == 0 && i < sizeof needed / sizeof *needed; i++) {
-        char *path = needed[i] ? path_resolve(needed[i]) : NULL;
-        if (path && path_is_within(path, point))
-            rc = fail(err, EINVAL, "%s: a mount there would cover %s; choose another mount point", point, path);
-        free(path);
-    }
-    for (size_t i = 0;
-         rc == 0 && tree->top->checkpoint && i < index_model(tree->top->checkpoint->index)->from->files->files.count;
-         i++)
-        if (path_is_within(index_model(tree->top->checkpoint->index)->from->files->files.at[i]->path, point))
+    free(path);
+    return rc;
+}
+
+/* A daemon that read anything through its own mount would wait for itself. */
+static int check_apart(const struct tree *tree, const char *point, struct error *err)
+{
+    if (tree_is_run(tree) && path_is_within(point, tree_path(tree)))
+        return fail(err, EINVAL, "%s: is inside the run folder; choose a mount point outside it", point);
+    struct arena arena = {0};
+    strings others = {0}, sources = {0};
+    tree_other_paths(tree, &arena, &others);
+    tree_sources(tree, &arena, &sources);
+    int rc = check_not_covered(tree_path(tree), point, err);
+    for (size_t i = 0; rc == 0 && i < others.count; i++)
+        rc = check_not_covered(others.at[i], point, err);
+    struct stat status;
+    for (size_t i = 0; rc == 0 && i < sources.count; i++)
+        if (path_is_within(sources.at[i], point) && !(stat(sources.at[i], &status) == 0 && S_ISDIR(status.st_mode)))
             rc = fail(err, EINVAL, "%s: a mount there would cover part of the checkpoint; choose another mount point",
                       point);
-    place_free(&place);
+    vec_free(&others);
+    vec_free(&sources);
+    arena_free(&arena);
     return rc;
+}
+
+/* The daemon holds a descriptor for each file that any process is writing, so a shell's usual 1,024 are too few. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0)
+        return;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 static void stay(void *unused)
@@ -73,10 +91,11 @@ static void detach(void *context)
 static int serve(struct invocation *call, struct error *err)
 {
     watches_enable();
+    raise_descriptor_limit();
     char *point = path_resolve(call->operands.at[1]);
     struct tree *tree = check_point(point, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
-    int rc = !tree ? -1 : check_apart(call, tree, point, err);
-    size_t problems = rc == 0 && tree->top->checkpoint ? problems_count(checkpoint_problems(tree->top->checkpoint)) : 0;
+    int rc = !tree ? -1 : check_apart(tree, point, err);
+    size_t problems = rc == 0 ? tree_problem_count(tree) : 0;
     if (problems && isatty(STDERR_FILENO))
         say("see %s/problems.txt (%zu line%s)", call->operands.at[1], problems, problems == 1 ? "" : "s");
     call->mount.point = point;

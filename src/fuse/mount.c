@@ -1,18 +1,22 @@
+#include "fuse/mount.h"
+
 #include <fcntl.h>
 #include <mntent.h>
-#include <signal.h>
+#include <poll.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <sys/mount.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "fuse/process.h"
-#include "fuse/server.h"
+#include "fuse/operations.h"
 #include "store/disk.h"
+#include "tree/attributes.h"
 
-static char complaint[512]; /* what libfuse has said while mounting, which it says in pieces */
+/* This collects the first line that libfuse logs while mounting, which arrives in pieces. */
+static char complaint[512];
 
 static void keep_complaint(enum fuse_log_level level, const char *format, va_list args)
 {
@@ -39,48 +43,23 @@ static void on_init(void *context, struct fuse_conn_info *connection)
     struct server *server = context;
     enum direct_io wanted = server->options->direct_io;
     bool maps = allow_mapping_direct_files(connection);
-    server->direct_io = wanted == DIRECT_IO_ON || (wanted == DIRECT_IO_AUTO && maps);
+    server->vfs_options.direct_io = wanted == DIRECT_IO_ON || (wanted == DIRECT_IO_AUTO && maps);
     connection->max_background = 2 * IO_THREADS;
     connection->congestion_threshold = connection->max_background * 3 / 4;
     server->options->ready(server->options->context);
 }
 
-/* With allow_other, others may read the mount only as far as they could read the checkpoint. */
-static void narrow_to(struct server *server, const char *path, mode_t needed)
+static bool has_option(const struct mount_options *options, const char *name)
 {
-    struct stat status;
-    if (stat(path, &status) < 0)
-        return;
-    bool others = (status.st_mode & needed) == needed, group = (status.st_mode >> 3 & needed) == needed;
-    if (!others)
-        server->visible &= ~(mode_t)S_IRWXO;
-    if (!group || (status.st_gid != server->gid && !others))
-        server->visible &= ~(mode_t)S_IRWXG;
-}
-
-static void find_visibility(struct server *server)
-{
-    const struct checkpoint *checkpoint = server->tree->top->checkpoint;
-    server->visible = checkpoint ? 0777 : 0700; /* a run's later steps may be of any mode */
-    for (size_t i = 0;
-         checkpoint && i < index_model(checkpoint->index)->from->files->files.count && server->visible != 0700; i++)
-        narrow_to(server, index_model(checkpoint->index)->from->files->files.at[i]->path, S_IROTH);
-    if (!checkpoint)
-        return;
-    vec_each (listing, &index_model(checkpoint->index)->from->files->listings) {
-        char *path = xformat("%s/%s", index_model(checkpoint->index)->from->files->root, (*listing)->folder);
-        narrow_to(server, path, S_IXOTH);
-        free(path);
-    }
-    char *folder = xstrdup(index_model(checkpoint->index)->from->files->root);
-    for (char *slash; (slash = strrchr(folder, '/')); *slash = '\0')
-        narrow_to(server, folder, S_IXOTH);
-    free(folder);
+    vec_each (option, &options->fuse)
+        if (text_is(*option, name))
+            return true;
+    return false;
 }
 
 static void add_arguments(struct fuse_args *arguments, const struct tree *tree, const struct mount_options *options)
 {
-    char *all = NULL, *name = xformat("fsname=%s", tree->top->path);
+    char *all = NULL, *name = xformat("fsname=%s", tree_path(tree));
     fuse_opt_add_opt(&all, "subtype=ckptfs");
     fuse_opt_add_opt_escaped(&all, name);
     vec_each (option, &options->fuse)
@@ -114,40 +93,31 @@ static int explain_failure(const struct mount_options *options, struct error *er
                 point, *complaint ? ": " : "", complaint, without);
 }
 
-static int run_session(struct server *server, struct error *err)
+/* Reads that wait on slow storage each hold a thread, and must not use them all up. From version 3.12, libfuse stops at
+ * ten unless it is told otherwise. */
+static int run_session(struct fuse_session *session, struct error *err)
 {
-    pthread_t watcher;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    errno = pthread_create(&watcher, NULL, watch, server);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (errno)
-        return fail_errno(err, "cannot start a thread");
-    struct fuse_loop_config config = {.clone_fd = 0, .max_idle_threads = 16};
-    int rc = fuse_session_loop_mt(server->session, &config);
-    pthread_mutex_lock(&server->lock);
-    server->stopping = true;
-    pthread_cond_signal(&server->wake);
-    pthread_mutex_unlock(&server->lock);
-    /* It may be waiting on a page whose read nobody will answer now; ending the process frees it. */
-    struct timespec deadline = {wall_clock_ns() / 1000000000 + 2, 0};
-    server->watcher_stuck = pthread_timedjoin_np(watcher, NULL, &deadline) != 0;
+    enum { IDLE_THREADS = 16 };
+#if FUSE_USE_VERSION >= FUSE_MAKE_VERSION(3, 12)
+    struct fuse_loop_config *config = fuse_loop_cfg_create();
+    if (!config)
+        return fail(err, ENOMEM, "there is not enough memory to start FUSE");
+    fuse_loop_cfg_set_max_threads(config, MOST_THREADS);
+    fuse_loop_cfg_set_idle_threads(config, IDLE_THREADS);
+    int rc = fuse_session_loop_mt(session, config);
+    fuse_loop_cfg_destroy(config);
+#else
+    int rc = fuse_session_loop_mt(session, &(struct fuse_loop_config){.max_idle_threads = IDLE_THREADS});
+#endif
     return rc < 0 ? fail(err, -rc, "FUSE failed: %s", strerror(-rc)) : 0;
 }
 
 int mount_serve(struct tree *tree, const struct mount_options *options, struct error *err)
 {
-    struct server server;
-    struct fuse_lowlevel_ops operations = {.init = on_init};
+    struct server server = {.options = options, .vfs_options = {.is_shared = has_option(options, "allow_other")}};
+    struct fuse_lowlevel_ops operations = OPERATIONS;
     struct fuse_args arguments = FUSE_ARGS_INIT(0, NULL);
-    server = (struct server){tree, options, .uid = getuid(), .gid = getgid(), .root = {""}};
-    pthread_mutex_init(&server.lock, NULL);
-    pthread_cond_init(&server.wake, NULL);
-    pthread_cond_init(&server.swept, NULL);
-    find_visibility(&server);
-    add_read_operations(&operations);
-    add_write_operations(&operations);
+    operations.init = on_init;
     add_arguments(&arguments, tree, options);
 
     fuse_set_log_func(keep_complaint);
@@ -155,17 +125,16 @@ int mount_serve(struct tree *tree, const struct mount_options *options, struct e
     fuse_opt_free_args(&arguments);
     if (!server.session)
         return fail(err, EINVAL, "-o: %s; see `ckptfs mount --help` and mount.fuse3(8)", complaint);
+    server.vfs = vfs_new(tree, &server.vfs_options);
     bool mounted =
         fuse_set_signal_handlers(server.session) == 0 && fuse_session_mount(server.session, options->point) == 0;
     fuse_set_log_func(NULL);
-    int rc = mounted ? run_session(&server, err) : explain_failure(options, err);
+    int rc = mounted ? run_session(server.session, err) : explain_failure(options, err);
     if (mounted)
         fuse_session_unmount(server.session);
-    if (server.watcher_stuck)
-        _exit(0);
     fuse_remove_signal_handlers(server.session);
     fuse_session_destroy(server.session);
-    inodes_free(&server);
+    vfs_free(server.vfs);
     return rc;
 }
 
@@ -175,7 +144,7 @@ bool mount_is_ours(const char *point)
     bool ours = false;
     for (const struct mntent *entry; table && (entry = getmntent(table));)
         if (text_is(entry->mnt_dir, point))
-            ours = text_is(entry->mnt_type, "fuse.ckptfs"); /* the last is the one on top */
+            ours = text_is(entry->mnt_type, "fuse.ckptfs"); /* The last one is on top. */
     if (table)
         endmntent(table);
     return ours;
@@ -201,13 +170,16 @@ static bool run_fusermount(const char *point, bool lazily)
            status == 0;
 }
 
-/* Until it has gone it holds the checkpoint's files open, and the file system that those are on cannot be unmounted. */
+/* Until the daemon has exited, it holds the checkpoint's files open, and their file system cannot be unmounted. */
 static void wait_for_daemon(const char *pid_text)
 {
     enum { MOST_MS = 2000 };
-    int64_t pid = 0;
-    for (int ms = 0; text_to_count(pid_text, &pid) && ms < MOST_MS && process_is_running((pid_t)pid); ms++)
-        usleep(1000);
+    int64_t pid;
+    int fd = text_to_count(pid_text, &pid) ? (int)syscall(SYS_pidfd_open, (pid_t)pid, 0) : -1;
+    if (fd < 0)
+        return;
+    poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, MOST_MS);
+    close(fd);
 }
 
 int mount_remove(const char *point, struct error *err)

@@ -6,10 +6,10 @@
 enum direct_io { DIRECT_IO_AUTO, DIRECT_IO_ON, DIRECT_IO_OFF };
 
 struct mount_options {
-    const char *point; /* resolved */
-    strings fuse;      /* what -o gave, one option each */
+    const char *point; /* It is a resolved path. */
+    strings fuse;      /* These are the options that -o gave, one each. */
     enum direct_io direct_io;
-    void (*ready)(void *context); /* called once the tree can be read */
+    void (*ready)(void *context); /* It is called once the tree can be read. */
     void *context;
 };
 

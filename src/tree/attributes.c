@@ -9,6 +9,11 @@ const char *tree_path(const struct tree *tree)
     return tree->top->path;
 }
 
+bool tree_is_run(const struct tree *tree)
+{
+    return tree->top->is_run;
+}
+
 size_t tree_problem_count(const struct tree *tree)
 {
     return tree->top->is_run ? 0 : problems_count(checkpoint_problems(tree->top->checkpoint));

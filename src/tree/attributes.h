@@ -8,6 +8,8 @@
 
 /* The resolved path of the checkpoint or the run. It lives as long as the tree. */
 const char *tree_path(const struct tree *tree);
+/* Whether the top is a folder of steps, rather than one checkpoint. */
+bool tree_is_run(const struct tree *tree);
 /* The number of lines in problems.txt at the top of the tree. It is 0 for a run. */
 size_t tree_problem_count(const struct tree *tree);
 /* The folder that holds the overlay, which need not exist yet. It is NULL if there is no home folder. */

@@ -4,19 +4,36 @@
 #include "base/slabs.h"
 
 #define BLOCK_BYTES ((uint64_t)SLAB_BYTES)
-enum { NEAR_BLOCKS = 4 }; /* the most that are ahead of one reader, on quick storage */
+enum { NEAR_BLOCKS = 4 }; /* On quick storage, at most this many blocks are ahead of one reader. */
+
+static struct reader *new_reader(size_t near_blocks)
+{
+    struct reader *reader = xcalloc(1, sizeof *reader);
+    reader->references = 1;
+    reader->near_blocks = near_blocks;
+    lock_init(&reader->lock, LOCK_READ_AHEAD);
+    pthread_cond_init(&reader->arrived, NULL);
+    return reader;
+}
 
 struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead)
 {
-    struct reader *reader = xcalloc(1, sizeof *reader);
     size_t cores = threads_count(), busy = caller_reads_ahead ? 2 : 1;
-    reader->near_blocks = cores > busy ? min_u64(cores, NEAR_BLOCKS) : 0;
-    reader->references = 1;
+    struct reader *reader = new_reader(cores > busy ? min_u64(cores, NEAR_BLOCKS) : 0);
     reader->node = *node;
-    reader->file = node_open(node, path);
+    reader->path = xstrdup(path);
+    reader->file = node_open(&reader->node, reader->path);
     *node = (struct node){0};
-    lock_init(&reader->lock, LOCK_READ_AHEAD);
-    pthread_cond_init(&reader->arrived, NULL);
+    return reader;
+}
+
+struct reader *reader_share(struct reader *owner)
+{
+    struct reader *reader = new_reader(owner->near_blocks);
+    reader->owner = reader_hold(owner);
+    reader->node = owner->node;
+    reader->path = owner->path;
+    reader->file = owner->file;
     return reader;
 }
 
@@ -45,8 +62,13 @@ void reader_drop(struct reader *reader)
         free_block(block);
     }
     lock_release(&reader->lock);
-    vfile_free(reader->file);
-    node_release(&reader->node);
+    if (reader->owner) {
+        reader_drop(reader->owner);
+    } else {
+        vfile_free(reader->file);
+        node_release(&reader->node);
+        free(reader->path);
+    }
     lock_destroy(&reader->lock);
     pthread_cond_destroy(&reader->arrived);
     free(reader);
@@ -63,7 +85,7 @@ static void load_block(void *argument)
 {
     struct ahead_block *block = argument;
     struct reader *reader = block->reader;
-    struct error ignored; /* whoever needs those bytes reads them again, and gets just the error that concerns them */
+    struct error ignored; /* Whoever needs these bytes reads them again, and gets the error that concerns them. */
     int rc = memory_guard(read_block, block, &ignored);
     lock_take(&reader->lock);
     block->state = rc < 0 ? BLOCK_FAILED : BLOCK_READY;
@@ -86,7 +108,14 @@ static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
             continue;
         size_t length = min_u64(BLOCK_BYTES, reader->file->size - number * BLOCK_BYTES);
         size_t behind = number == first ? offset % BLOCK_BYTES : 0;
-        *block = (struct ahead_block){reader, number, bytes, behind, length - behind, 0, BLOCK_LOADING};
+        *block = (struct ahead_block){
+            .reader = reader,
+            .number = number,
+            .bytes = bytes,
+            .first = behind,
+            .unread = length - behind,
+            .state = BLOCK_LOADING,
+        };
         if (threads_submit(load_block, block) < 0)
             block->state = BLOCK_FAILED;
     }
@@ -94,7 +123,7 @@ static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
 
 static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
 {
-    enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* a glance at a header starts nothing */
+    enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* Reading only a header starts nothing. */
     bool in_order = offset + BLOCK_BYTES >= reader->expected && offset <= reader->expected + BLOCK_BYTES;
     reader->streak = (in_order ? reader->streak : 0) + length;
     reader->expected = offset + length;
@@ -160,8 +189,8 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
 {
     length = offset < reader->file->size ? min_u64(length, reader->file->size - offset) : 0;
     size_t head = min_u64(length, BLOCK_BYTES - offset % BLOCK_BYTES);
-    struct iovec parts[2] = {{NULL, head}, {NULL, length - head}};
-    struct share shares[2] = {{offset}, {offset + head}};
+    struct iovec parts[2] = {{.iov_len = head}, {.iov_len = length - head}};
+    struct share shares[2] = {{.start = offset}, {.start = offset + head}};
     int count = length > head ? 2 : 1, rc = 0;
     lock_take(&reader->lock);
     look_ahead(reader, offset, length);
@@ -171,7 +200,8 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
 
     for (int i = 0; rc == 0 && length && i < count; i++)
         rc = memory_guard(fetch, &(struct fetching){.reader = reader, .share = &shares[i], .part = &parts[i]}, err);
-    rc = rc < 0 ? rc : deliver(context, parts, count, err);
+    if (rc == 0)
+        rc = deliver(context, parts, count, err);
     lock_take(&reader->lock);
     for (int i = 0; i < count; i++) {
         if (shares[i].block)

@@ -10,17 +10,19 @@ enum { AHEAD_BLOCKS = 32 };
 struct reader {
     atomic_int references;
     struct node node;
+    char *path;
     struct vfile *file;
+    struct reader *owner; /* Unless this is NULL, the three fields above are borrowed from it. */
     size_t near_blocks;
 
     struct lock lock;
     pthread_cond_t arrived;
-    uint64_t expected, streak; /* where a reader in order would go on, and how far it has come so */
+    uint64_t expected, streak; /* A sequential read would go on at `expected`, after `streak` bytes in order. */
     struct ahead_block {
         struct reader *reader;
         uint64_t number;
         char *bytes;
-        size_t first, unread; /* the reader was already past what comes before `first` */
+        size_t first, unread; /* The bytes before `first` were not fetched, since they had been read. */
         int borrowers;
         enum { BLOCK_FREE, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED, BLOCK_SPENT } state;
     } blocks[AHEAD_BLOCKS];
@@ -28,6 +30,8 @@ struct reader {
 
 /* Takes over the node. A caller that reads ahead, as the page cache does, keeps two cores busy by itself. */
 struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead) NEVER_NULL;
+/* Another reader of the same bytes, with a position of its own. It does not build the file again. */
+struct reader *reader_share(struct reader *owner) NEVER_NULL;
 struct reader *reader_hold(struct reader *reader);
 void reader_drop(struct reader *reader);
 

@@ -166,13 +166,14 @@ npy("step.npy", T([], [12], "int64"))'
 	done
 }
 
-@test "a descriptor that has already read the old value reads the new one" {
+@test "a descriptor keeps the value that it was opened on, and a new one reads the new value" {
 	remount --no-direct-io
 	cp ones.bin "mnt/$STATE.bin"
 	exec 5<"mnt/$STATE.npy"
 	dd bs=4 count=1 status=none <&5 >/dev/null
 	cp twos.bin "mnt/$STATE.bin"
-	tail -c 120 <&5 | cmp - twos.bin
+	tail -c 120 "mnt/$STATE.npy" | cmp - twos.bin
+	tail -c 120 <&5 | cmp - ones.bin
 	exec 5<&-
 }
 

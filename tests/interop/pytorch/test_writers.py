@@ -207,14 +207,15 @@ def test_touch_primes(mount, target):
 
 
 @pytest.mark.parametrize("mode", ["--no-direct-io", "--direct-io"])
-def test_a_file_that_is_already_open_shows_the_write(ckptfs, checkpoint, mode):
+def test_a_file_that_is_already_open_keeps_its_value(ckptfs, checkpoint, mode):
     mount = ckptfs.mount(checkpoint, mode)
     np.save(mount / STATE, random(0).numpy())
     with open(mount / f"{STATE}.bin", "rb", buffering=0) as file:
         assert file.read() == random(0).numpy().tobytes()
         torch.save(random(1), mount / f"{STATE}.pt")
+        assert (mount / f"{STATE}.bin").read_bytes() == random(1).numpy().tobytes()
         file.seek(0)
-        assert file.read() == random(1).numpy().tobytes()
+        assert file.read() == random(0).numpy().tobytes()
 
 
 @pytest.mark.parametrize("given", [torch.float64, torch.float32, torch.float16])

@@ -1,0 +1,17 @@
+/* How far other users may read a mount. The kernel enforces the modes that the mount shows, so a class of users (the
+ * daemon's group, or everyone else) keeps its bits only if each of its members could read every source file. A source
+ * is judged by its mode, its POSIX ACL, and those of every folder on the way to it. Safe from any thread. */
+#pragma once
+
+#include "tree/tree.h"
+
+/* `is_shared` says that the mount has allow_other. Otherwise the kernel keeps others out, and the modes matter only to
+ * copies, so the sources' modes are read just once. */
+struct privacy *privacy_new(const struct tree *tree, bool is_shared) NEVER_NULL;
+void privacy_free(struct privacy *privacy);
+
+/* The permission bits that any file may show. It lowers `seconds` to the time for which the answer may be cached. A bit
+ * that has been taken away does not come back during the mount. */
+mode_t privacy_mask(struct privacy *privacy, double *seconds);
+/* The bits that the side files of an export leave, to be combined with those. */
+mode_t privacy_export_mask(const struct privacy *privacy, const struct node *node);
