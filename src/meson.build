@@ -32,7 +32,7 @@ core_sources = files(
   'format/deepspeed/plan.c', 'format/deepspeed/universal.c',
   'naming/containers.c', 'naming/fqn.c', 'naming/ids.c', 'naming/naming.c', 'naming/owners.c', 'naming/structures.c',
   'naming/topics.c',
-  'index/build.c', 'index/cache.c', 'index/digests.c', 'index/load.c', 'index/piece_text.c', 'index/place.c',
+  'index/build.c', 'index/cache.c', 'index/digests.c', 'index/folder.c', 'index/load.c', 'index/piece_text.c', 'index/place.c',
   'index/tables.c',
   'overlay/change.c', 'overlay/data.c', 'overlay/overlay.c', 'overlay/rows.c',
   'view/cut.c', 'view/spec.c', 'view/view.c',

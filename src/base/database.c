@@ -4,8 +4,21 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
-enum { BUSY_MS = 60000 };
+enum { USUAL_PATIENCE_MS = 60000, RETRY_MS = 2 };
+
+/* SQLite reports a file system without locks (ENOLCK) as a lock that is busy, and waiting for that would never end. It
+ * calls this straight after the failed fcntl, so errno tells the two apart. */
+static int wait_for_lock(void *context, int earlier_tries)
+{
+    struct database *db = context;
+    db->lacks_locks = errno == ENOLCK;
+    if (db->lacks_locks || earlier_tries >= db->patience_ms / RETRY_MS)
+        return 0;
+    usleep(RETRY_MS * 1000);
+    return 1;
+}
 
 /* SQLite has returned by now, so a jump does not pass through it. */
 static bool note(struct database *db, int rc)
@@ -14,22 +27,22 @@ static bool note(struct database *db, int rc)
         out_of_memory();
     if (rc != SQLITE_OK && rc != SQLITE_ROW && rc != SQLITE_DONE && !db->failure) {
         db->failure = rc;
-        snprintf(db->message, sizeof db->message, "%s", sqlite3_errmsg(db->handle));
+        snprintf(db->message, sizeof db->message, "%s",
+                 db->lacks_locks ? "its file system has no working locks; --state DIR names another place"
+                                 : sqlite3_errmsg(db->handle));
     }
     return !db->failure;
 }
 
 int database_open(struct database *db, const char *path, int flags, struct error *err)
 {
-    *db = (struct database){.path = xstrdup(path)};
+    *db = (struct database){.path = xstrdup(path), .patience_ms = USUAL_PATIENCE_MS};
     /* The file is made with mknod, since closing a descriptor of our own would drop the locks that this process holds
      * on the file. */
     if (flags & SQLITE_OPEN_CREATE && *path == '/')
         (void)mknod(path, S_IFREG | 0600, 0);
-    if (note(db, sqlite3_open_v2(path, &db->handle, flags | SQLITE_OPEN_NOMUTEX, NULL))) {
-        sqlite3_busy_timeout(db->handle, BUSY_MS);
-        note(db, sqlite3_prepare_v2(db->handle, "ROLLBACK", -1, &db->rollback, NULL));
-    }
+    if (note(db, sqlite3_open_v2(path, &db->handle, flags | SQLITE_OPEN_NOMUTEX, NULL)))
+        sqlite3_busy_handler(db->handle, wait_for_lock, db);
     return database_check(db, err);
 }
 
@@ -43,6 +56,13 @@ void database_close(struct database *db)
     *db = (struct database){0};
 }
 
+void database_move(struct database *to, struct database *from)
+{
+    *to = *from;
+    *from = (struct database){0};
+    sqlite3_busy_handler(to->handle, wait_for_lock, to);
+}
+
 int database_check(struct database *db, struct error *err)
 {
     int failure = db->failure & 0xff;
@@ -53,17 +73,19 @@ int database_check(struct database *db, struct error *err)
     return fail(err, code, "%s: %s", db->path, db->message);
 }
 
-void database_abandon(struct database *db)
+void database_end_queries(struct database *db)
 {
     db->failure = 0;
-    if (!db->handle)
-        return;
-    for (sqlite3_stmt *statement = NULL; (statement = sqlite3_next_stmt(db->handle, statement));)
+    for (sqlite3_stmt *statement = NULL; db->handle && (statement = sqlite3_next_stmt(db->handle, statement));)
         sqlite3_reset(statement);
-    if (db->rollback && !sqlite3_get_autocommit(db->handle)) {
-        sqlite3_step(db->rollback);
-        sqlite3_reset(db->rollback);
-    }
+}
+
+void database_rollback(struct database *db)
+{
+    database_end_queries(db);
+    if (db->handle && !sqlite3_get_autocommit(db->handle))
+        database_script(db, "ROLLBACK");
+    db->failure = 0;
 }
 
 void database_script(struct database *db, const char *sql)
@@ -80,7 +102,6 @@ static sqlite3_stmt *prepare(struct database *db, const char *sql, const char *t
             return NULL;
         map_put(&db->statements, sql, statement);
     }
-    sqlite3_reset(statement); /* Its last use may have been abandoned for lack of memory. */
     for (int i = 0; types[i]; i++) {
         if (types[i] == 'i') {
             note(db, sqlite3_bind_int64(statement, i + 1, va_arg(values, int64_t)));

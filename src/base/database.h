@@ -12,19 +12,24 @@
 struct database {
     sqlite3 *handle;
     char *path;
-    struct map statements;  /* The key is the SQL, which must be a literal. */
-    sqlite3_stmt *rollback; /* It is prepared early, since it is needed when there is no memory. */
-    int failure;            /* An SQLite result code. */
+    struct map statements; /* The key is the SQL, which must be a literal. */
+    int patience_ms;       /* How long to wait for another process's lock. The caller may change it. */
+    bool lacks_locks;
+    int failure; /* An SQLite result code. */
     char message[256];
 };
 
-/* `flags` are SQLite's. A file is created private to its owner. The database needs closing even on failure. */
+/* `flags` are SQLite's. A file is created private to its owner. The database needs closing even on failure,
+ * and only database_move may move the struct. */
 int database_open(struct database *db, const char *path, int flags, struct error *err);
 void database_close(struct database *db);
+void database_move(struct database *to, struct database *from);
 /* Reports the failure that has stuck, if any, and clears it. */
 int database_check(struct database *db, struct error *err);
-/* Ends every query, rolls back an open transaction, and forgets any failure. It suits an undo (see unwind.h). */
-void database_abandon(struct database *db);
+/* Ends every query, and forgets any failure. It needs no memory, so it suits a lock's repair. */
+void database_end_queries(struct database *db);
+/* The same, and it rolls back the open transaction, if there is one. */
+void database_rollback(struct database *db);
 
 /* Several statements without values. */
 void database_script(struct database *db, const char *sql);

@@ -23,9 +23,8 @@ __attribute__((unused)) static bool keeps_order(const struct lock *lock, const s
     return true;
 }
 
-static void unlock(void *thing)
+static void unlock(struct lock *lock)
 {
-    struct lock *lock = thing;
     size_t after = held.count;
     while (after > 0 && held.at[after - 1] != lock)
         after--;
@@ -36,17 +35,31 @@ static void unlock(void *thing)
     pthread_mutex_unlock(&lock->mutex);
 }
 
+static void abandon(void *thing)
+{
+    struct lock *lock = thing;
+    if (lock->repair)
+        lock->repair(lock->repaired);
+    unlock(lock);
+}
+
 static void note_taken(struct lock *lock)
 {
     assert(lock->rank != LOCK_UNRANKED && held.count < MOST_HELD);
     held.at[held.count++] = lock;
-    unwind_push(unlock, lock);
+    unwind_push(abandon, lock);
 }
 
 void lock_init(struct lock *lock, enum lock_rank rank)
 {
+    *lock = (struct lock){.rank = rank};
     pthread_mutex_init(&lock->mutex, NULL);
-    lock->rank = rank;
+}
+
+void lock_set_repair(struct lock *lock, void (*repair)(void *), void *thing)
+{
+    lock->repair = repair;
+    lock->repaired = thing;
 }
 
 void lock_destroy(struct lock *lock)
@@ -71,7 +84,7 @@ bool lock_try(struct lock *lock)
 
 void lock_release(struct lock *lock)
 {
-    unwind_pop(unlock, lock);
+    unwind_pop(abandon, lock);
     unlock(lock);
 }
 

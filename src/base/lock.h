@@ -24,6 +24,7 @@ enum lock_rank {
     LOCK_READ_AHEAD, /* The blocks that were read ahead for one open file. */
     LOCK_PIECES,     /* The loading of a tensor's pieces. */
     LOCK_INDEX,      /* An index's database. */
+    LOCK_PRUNING,    /* The removal of the indexes of deleted checkpoints. */
     LOCK_FINDINGS,   /* What an audit has found so far. */
     LOCK_METER,      /* The progress line of a command. */
 
@@ -41,6 +42,8 @@ enum lock_rank {
 struct lock {
     pthread_mutex_t mutex;
     enum lock_rank rank;
+    void (*repair)(void *);
+    void *repaired;
 };
 
 #define LOCK_INITIALIZER(its_rank)                             \
@@ -49,6 +52,9 @@ struct lock {
     }
 
 void lock_init(struct lock *lock, enum lock_rank rank);
+/* If the holder runs out of memory, repair(thing) is called before the lock is released, to make valid again what the
+ * lock guards. It must not allocate. */
+void lock_set_repair(struct lock *lock, void (*repair)(void *), void *thing);
 void lock_destroy(struct lock *lock);
 
 void lock_take(struct lock *lock);

@@ -1,21 +1,24 @@
 /* Finds the index of a checkpoint, builds it where it does not hold, and does without it where it cannot be kept. */
-#include <fcntl.h>
 #include <malloc.h>
 #include <stdio.h>
-#include <sys/file.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include "base/checked.h"
 #include "base/threads.h"
+#include "index/folder.h"
 #include "index/piece_text.h"
 #include "index/tables.h"
-#include "store/disk.h"
+
+static const char IN_MEMORY[] = ":memory:";
+
+/* An index that someone keeps locked for longer than this is built again. */
+enum { PATIENCE_MS = 5000 };
 
 static int build_in_memory(struct index *index, struct database *db, struct error *err)
 {
     bool durable;
-    if (database_open(db, ":memory:", SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err) < 0)
+    if (database_open(db, IN_MEMORY, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err) < 0)
         return -1;
     return index_build(db, &index->location, index->options, &durable, err) < 0 ? -1 : 0;
 }
@@ -26,11 +29,29 @@ static bool read_pieces(struct index *index, struct stored_tensor *stored)
     sqlite3_stmt *rows = database_query(&index->db, "SELECT list FROM pieces WHERE id = ?", "i", stored->id);
     const char *text = database_next(&index->db, rows) ? column_text(rows, 0) : NULL;
     bool sound = text && XXH3_64bits(text, strlen(text)) == stored->checksum;
-    if (sound)
+    if (sound) {
+        vec_free(&stored->tensor.pieces); /* An earlier try may have run out of memory half-way. */
         pieces_read(text, &stored->tensor, (size_t)stored->shards, &index->files, &index->arena);
+    }
     sqlite3_reset(rows);
     database_check(&index->db, &ignored);
     return sound;
+}
+
+/* Drops an index that has rotted, and goes on with one in memory if that is the same in all else. */
+static bool replace_rotten(struct index *index, struct error *err)
+{
+    struct database fresh;
+    if (!index->place.index || text_is(index->db.path, IN_MEMORY))
+        return false;
+    unlink(index->place.index);
+    if (build_in_memory(index, &fresh, err) < 0 || tables_seal(&fresh) != index->seal) {
+        database_close(&fresh);
+        return false;
+    }
+    database_close(&index->db);
+    database_move(&index->db, &fresh);
+    return true;
 }
 
 int index_load_pieces(void *context, struct tensor *tensor, struct error *err)
@@ -38,18 +59,7 @@ int index_load_pieces(void *context, struct tensor *tensor, struct error *err)
     struct index *index = context;
     struct stored_tensor *stored = (struct stored_tensor *)tensor;
     lock_take(&index->lock);
-    bool sound = read_pieces(index, stored);
-    if (!sound && index->place.index && !text_is(index->db.path, ":memory:")) { /* it has rotted: do without it */
-        struct database fresh;
-        unlink(index->place.index);
-        if (build_in_memory(index, &fresh, err) == 0 && tables_seal(&fresh) == index->seal) {
-            struct database rotten = index->db;
-            index->db = fresh;
-            fresh = rotten;
-            sound = read_pieces(index, stored);
-        }
-        database_close(&fresh);
-    }
+    bool sound = read_pieces(index, stored) || (replace_rotten(index, err) && read_pieces(index, stored));
     lock_release(&index->lock);
     return sound
                ? 0
@@ -80,16 +90,17 @@ bool index_is_current(const struct index *index)
 static bool open_existing(struct index *index)
 {
     struct error ignored;
-    if (database_open(&index->db, index->place.index, SQLITE_OPEN_READWRITE, &ignored) == 0)
+    if (database_open(&index->db, index->place.index, SQLITE_OPEN_READWRITE, &ignored) == 0) {
+        index->db.patience_ms = PATIENCE_MS;
         database_script(&index->db,
                         "PRAGMA trusted_schema = OFF; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY");
+    }
     index->seal = tables_seal(&index->db);
     if (index->seal && index_load_files(index))
         return true;
     database_close(&index->db);
     fileset_free(&index->files);
     location_init_files(&index->location, &index->files);
-
     return false;
 }
 
@@ -113,7 +124,24 @@ static int build_on_disk(struct index *index, struct error *err)
     return rc;
 }
 
-/* One process builds; any other waits, and then finds the index there. */
+/* The caller holds the folder's lock. Another process may have built the index while this one waited for that. */
+static int build_unless_built(struct index *index, struct error *err)
+{
+    if (open_existing(index))
+        return 0;
+    int rc = build_on_disk(index, err);
+    if (rc < 0 || open_existing(index))
+        return rc;
+    error_set(err, ESTALE, "the checkpoint is being written to");
+    return INDEX_UNWRITABLE;
+}
+
+/* A step that is made of several files has no path of its own, so one of those stands for it. */
+static const char *path_on_disk(const struct index *index)
+{
+    return access(index->path, F_OK) < 0 && index->files.files.count ? index->files.files.at[0]->path : index->path;
+}
+
 static int open_or_build(struct index *index, struct error *err)
 {
     if (!index->place.index) {
@@ -122,23 +150,23 @@ static int open_or_build(struct index *index, struct error *err)
     }
     if (open_existing(index))
         return 0;
-    char *folder = path_parent(index->place.index), *lock_path = xformat("%s/index.lock", folder);
-    int lock = -1, rc = disk_make_folders(folder, 0700, err) < 0 ? INDEX_UNWRITABLE : 0;
-    if (rc == 0 && ((lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0600)) < 0 || flock(lock, LOCK_EX) < 0)) {
-        error_set_errno(err, "%s", lock_path);
-        rc = INDEX_UNWRITABLE;
-    }
-    if (rc == 0 && !open_existing(index) && (rc = build_on_disk(index, err)) == 0 && !open_existing(index)) {
-        error_set(err, ESTALE, "the checkpoint is being written to");
-        rc = INDEX_UNWRITABLE;
-    }
-    if (lock >= 0)
-        close(lock);
-    if (rc == -1 && access(index->place.index, F_OK) < 0 && unlink(lock_path) == 0)
-        rmdir(folder); /* leave nothing behind for what was no checkpoint */
-    free(lock_path);
-    free(folder);
+    struct index_folder folder;
+    if (index_folder_lock(&folder, index->place.index, err) < 0)
+        return INDEX_UNWRITABLE;
+    int rc = build_unless_built(index, err);
+    if (rc == 0)
+        index_folder_label(&folder, path_on_disk(index));
+    else if (rc == -1 && access(index->place.index, F_OK) < 0)
+        index_folder_remove_empty(&folder); /* Nothing is left behind for what was no checkpoint. */
+    index_folder_unlock(&folder);
+    if (rc == 0)
+        index_folders_prune(index->place.index);
     return rc;
+}
+
+static void end_queries(void *db)
+{
+    database_end_queries(db);
 }
 
 struct index *index_open(struct location *location, const char *state, const struct naming_options *options,
@@ -153,6 +181,7 @@ struct index *index_open(struct location *location, const char *state, const str
     problems_init(&index->problems);
     location_init_files(&index->location, &index->files);
     lock_init(&index->lock, LOCK_INDEX);
+    lock_set_repair(&index->lock, end_queries, &index->db);
 
     int rc = open_or_build(index, err);
     if (rc == INDEX_UNWRITABLE) {
@@ -163,7 +192,7 @@ struct index *index_open(struct location *location, const char *state, const str
     }
     if (rc == 0)
         rc = index_load_model(index, err);
-    malloc_trim(0); /* a build's memory would otherwise stay with the daemon */
+    malloc_trim(0); /* A build's memory would otherwise stay with the daemon. */
     if (rc < 0)
         index_free(index);
     return rc < 0 ? NULL : index;

@@ -25,13 +25,20 @@ static bool recall(struct index *index, int64_t stored_id, char digest[DIGEST_SI
     return found;
 }
 
+/* An index that is read-only, or that a paused SQL query holds, just does not remember. Only the first digest that
+ * finds it held waits at all. */
 static void remember(struct index *index, int64_t stored_id, const char *digest)
 {
-    struct error ignored; /* a read-only index just does not remember */
+    enum { PATIENCE_MS = 200 };
+    struct database *db = &index->db;
+    struct error ignored;
     lock_take(&index->lock);
-    database_run(&index->db, "INSERT OR REPLACE INTO digests VALUES(?,?,?)", "isi", stored_id, digest,
+    int usual_ms = db->patience_ms;
+    db->patience_ms = index->is_held ? 0 : PATIENCE_MS;
+    database_run(db, "INSERT OR REPLACE INTO digests VALUES(?,?,?)", "isi", stored_id, digest,
                  digest_checksum(stored_id, digest));
-    database_check(&index->db, &ignored);
+    index->is_held = database_check(db, &ignored) < 0;
+    db->patience_ms = usual_ms;
     lock_release(&index->lock);
 }
 

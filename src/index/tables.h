@@ -33,6 +33,7 @@ struct index {
 
     struct lock lock; /* Guards the database, and the arena once the index is open. */
     struct database db;
+    bool is_held; /* The last digest could not be stored. */
     uint64_t seal;
     struct arena arena;
 };

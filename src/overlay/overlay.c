@@ -149,14 +149,14 @@ static int refresh(struct overlay *overlay, struct error *err)
     struct database *db = &overlay->db;
     int moved = connect_db(overlay, false, err);
     if (moved < 0 || !db->handle)
-        return moved < 0 ? -1 : moved || !overlay->current ? reload(overlay, err) : 0;
+        return moved < 0 ? -1 : moved || overlay->stale || !overlay->current ? reload(overlay, err) : 0;
     int64_t version = database_number(db, "PRAGMA data_version");
     if (!moved && !db->failure && version == overlay->data_version)
         return 0;
     overlay->data_version = version;
     database_script(db, "BEGIN");
     int rc = reload(overlay, err);
-    sqlite3_exec(db->handle, "ROLLBACK", NULL, NULL, NULL);
+    database_rollback(db);
     return rc;
 }
 
@@ -166,6 +166,22 @@ static const struct model *with_missing_states(const struct model *saved, const 
     struct editor *editor = editor_begin(saved, NULL);
     editor_apply(editor, &(struct edit){.kind = EDIT_OPTIMIZER, .optimizer = chosen}, &cannot_fail);
     return editor_end(editor, 0);
+}
+
+static void forget_transaction(struct overlay *overlay)
+{
+    overlay->touched.count = overlay->dropped.count = 0;
+    overlay->touched_groups = false;
+    arena_free(&overlay->arena);
+}
+
+/* Closing rolls back without needing memory. The next user connects again, and reads what was committed. */
+static void repair(void *context)
+{
+    struct overlay *overlay = context;
+    database_close(&overlay->db);
+    forget_transaction(overlay);
+    overlay->stale = true;
 }
 
 struct overlay *overlay_open(struct index *index, const struct overlay_options *options, struct error *err)
@@ -180,6 +196,7 @@ struct overlay *overlay_open(struct index *index, const struct overlay_options *
         overlay->data_folder = xformat("%s/data", overlay->folder);
     }
     lock_init(&overlay->lock, LOCK_OVERLAY);
+    lock_set_repair(&overlay->lock, repair, overlay);
     overlay->base = with_missing_states(index_model(index), options->chosen);
     if (options->keeps_values)
         overlay_keep_values(overlay);
@@ -284,8 +301,7 @@ static void sweep_after_readers(struct overlay *overlay)
         return;
     database_script(&overlay->db, "BEGIN");
     data_sweep(overlay->folder, &overlay->db);
-    database_check(&overlay->db, &ignored);
-    sqlite3_exec(overlay->db.handle, "ROLLBACK", NULL, NULL, NULL);
+    database_rollback(&overlay->db);
 }
 
 void overlay_release_values(struct overlay *overlay)
@@ -367,15 +383,10 @@ static int commit(struct overlay *overlay, struct error *err)
 int overlay_end(struct overlay *overlay, int rc, struct error *err)
 {
     if (rc < 0 || commit(overlay, err) < 0) {
-        struct error ignored;
-        database_check(&overlay->db, &ignored);
-        if (overlay->db.handle)
-            sqlite3_exec(overlay->db.handle, "ROLLBACK", NULL, NULL, NULL);
+        database_rollback(&overlay->db);
         rc = -1;
     }
-    overlay->touched.count = overlay->dropped.count = 0;
-    overlay->touched_groups = false;
-    arena_free(&overlay->arena);
+    forget_transaction(overlay);
     lock_release(&overlay->lock);
     return rc;
 }
