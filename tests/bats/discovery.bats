@@ -38,9 +38,18 @@ for rank, folder in enumerate('$1'.split()):
 
 @test "folders named for the rank of an adapter are steps" {
 	forge '
-for name in "rank8", "rank16", "lora_rank_0":
+for name in "rank0", "rank8", "rank16", "lora_rank_0":
     safetensors(f"run/{name}/adapter_model.safetensors", {"w": T([1])})'
-	equal "$(info run .steps)" '["lora_rank_0","rank8","rank16"]'
+	equal "$(info run .steps)" '["lora_rank_0","rank0","rank8","rank16"]'
+}
+
+@test "rank folders of several saves are a run of those saves" {
+	forge 'for step in 1, 2: torch_save(f"run/step{step}_rank0/model.pt", {"w": T([1], [step])})'
+	equal "$(info run .steps)" '["step1_rank0","step2_rank0"]'
+	forge 'for step in 1, 2: torch_save(f"run/step{step}_rank1/model.pt", {"w": T([1], [step])})'
+	equal "$(info run .steps)" '["step1","step2"]'
+	equal "$(info run/step2 .world_size)" 2
+	equal "$(ckptfs cat run step2/model/w.bin | floats)" 2
 }
 
 @test "numbered files with no key in common are one model" {

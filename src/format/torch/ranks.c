@@ -57,62 +57,106 @@ static bool holds_single_files(struct fileset *files, const char *folder)
     return single;
 }
 
-/* Adds the files of the folders that start with `prefix` and a number. Under pipeline or expert parallelism more
- * numbers follow (mp_rank_01_002), and the folders are then counted in the order of their names. */
-static void add_rank_folders(struct scan *scan, const char *prefix)
+/* The sub-folders whose names are the same up to the rank. */
+struct rank_folders {
+    const char *prefix; /* All that comes before the number. */
+    const char *step;   /* The prefix without its word for "rank". */
+    int padding;
+    bool has_more_numbers; /* Pipeline or expert ranks follow the first, as in mp_rank_01_002. */
+    VEC(struct unit_file) folders;
+};
+
+typedef VEC(struct rank_folders *) folder_sets;
+
+static void group_folders(struct scan *scan, folder_sets *sets)
 {
-    struct fileset *files = scan->files;
-    size_t first = scan->found->count;
-    int position = 0;
-    vec_each (folder, &scan->listing->folders) {
+    struct arena *arena = &scan->files->arena;
+    struct map by_prefix = {0};
+    vec_each (name, &scan->listing->folders) {
         struct name_number rank;
         size_t mark;
-        if (!text_after(*folder, prefix) || name_is_temporary(*folder) || !find_rank(*folder, &rank, &mark))
+        if (name_is_temporary(*name) || !find_rank(*name, &rank, &mark))
             continue;
-        const char *rest = *folder + rank.end;
-        if (rest[strspn(rest, "_0123456789")])
+        const char *prefix = arena_strndup(arena, *name, rank.start), *rest = *name + rank.end;
+        if (*rest && (!text_is(prefix, MEGATRON_FOLDER) || rest[strspn(rest, "_0123456789")]))
             continue;
-        vec_each (name, &fileset_list(files, *folder)->files) {
-            struct name_number own;
-            if (!filename_has_data_suffix(*name))
-                continue;
-            const char *stem = find_rank(*name, &own, &mark)
-                                   ? filename_stem_without(&files->arena, *name, mark, own.end)
-                                   : arena_strndup(&files->arena, *name, filename_stem_length(*name));
-            const char *after = arena_format(&files->arena, "/%s%s", stem, *name + filename_stem_length(*name));
-            scan_add_numbered(scan,
-                              (struct unit_file){.name = fileset_join(files, *folder, *name),
-                                                 .number = *rest ? position : rank.value},
-                              stem, (struct numbering){.before = prefix, .after = after, .digits = rank.padding});
+        struct rank_folders *set = map_get(&by_prefix, prefix);
+        if (!set) {
+            set = arena_new(arena, struct rank_folders);
+            *set = (struct rank_folders){
+                .prefix = prefix, .step = filename_stem_without(arena, *name, mark, SIZE_MAX), .padding = rank.padding};
+            map_put(&by_prefix, prefix, set);
+            vec_push(sets, set);
         }
-        position++;
+        set->has_more_numbers |= *rest != '\0';
+        vec_push(&set->folders, (struct unit_file){.name = *name, .number = rank.value});
     }
-    /* In Megatron-LM every rank has a part of the model, so a folder without it has lost it. */
-    for (size_t i = first; text_is(prefix, MEGATRON_FOLDER) && i < scan->found->count; i++)
-        if (scan->found->at[i].role == PART_MAIN)
-            scan->found->at[i].numbering.expected = max_i64(position, unit_total(&scan->found->at[i], 0));
+    map_free(&by_prefix);
 }
 
 /* Folders such as rank8 and rank16 are more likely runs with adapters of those ranks. Folders therefore count as ranks
- * only if one is rank 0, or if they have Megatron-LM's name. */
-static const char *find_folder_prefix(struct scan *scan)
+ * only if they have Megatron-LM's name, or if there are several, whose numbers start at 0 and have few gaps. */
+static bool are_ranks(struct fileset *files, const struct rank_folders *set)
 {
-    vec_each (folder, &scan->listing->folders) {
-        struct name_number rank;
-        size_t mark;
-        if (find_rank(*folder, &rank, &mark) && (rank.value == 0 || text_after(*folder, MEGATRON_FOLDER)) &&
-            holds_single_files(scan->files, *folder))
-            return arena_strndup(&scan->files->arena, *folder, rank.start);
+    const struct unit_file *folders = set->folders.at;
+    int64_t count = (int64_t)set->folders.count;
+    bool is_dense = count > 1 && folders[0].number == 0 && 2 * count > folders[count - 1].number + 1;
+    if (!is_dense && !text_is(set->prefix, MEGATRON_FOLDER))
+        return false;
+    return holds_single_files(files, folders[0].name) || holds_single_files(files, folders[count - 1].name);
+}
+
+static void add_rank_folder(struct scan *scan, const struct rank_folders *set, const char *folder, int rank)
+{
+    struct arena *arena = &scan->files->arena;
+    vec_each (name, &fileset_list(scan->files, folder)->files) {
+        struct name_number own;
+        size_t mark, length = filename_stem_length(*name);
+        if (!filename_has_data_suffix(*name))
+            continue;
+        const char *stem = find_rank(*name, &own, &mark) ? filename_stem_without(arena, *name, mark, own.end)
+                                                         : arena_strndup(arena, *name, length);
+        struct numbering numbering = {
+            .before = set->prefix, .after = arena_format(arena, "/%s%s", stem, *name + length), .digits = set->padding};
+        scan_add_numbered(scan, (struct unit_file){.name = fileset_join(scan->files, folder, *name), .number = rank},
+                          stem, numbering);
     }
-    return NULL;
+}
+
+static void add_rank_folders(struct scan *scan, const struct rank_folders *set, bool is_step)
+{
+    size_t first = scan->found->count;
+    int ranks = 0;
+    vec_each (folder, &set->folders) {
+        int rank = set->has_more_numbers ? ranks : folder->number;
+        add_rank_folder(scan, set, folder->name, rank);
+        ranks = rank + 1;
+    }
+    for (size_t i = first; i < scan->found->count; i++) {
+        struct unit *unit = &scan->found->at[i];
+        /* In Megatron-LM every rank has a part of the model, so a folder without it has lost it. */
+        if (unit->role == PART_MAIN && text_is(set->prefix, MEGATRON_FOLDER))
+            unit->numbering.expected = ranks;
+        if (is_step) {
+            unit->step = set->step;
+            unit->priority = PRIORITY_UNUSUAL;
+        }
+    }
 }
 
 static void find_ranks(struct scan *scan)
 {
+    folder_sets sets = {0};
     find_rank_files(scan);
-    const char *prefix = *scan->listing->folder ? NULL : find_folder_prefix(scan);
-    if (prefix)
-        add_rank_folders(scan, prefix);
+    if (!*scan->listing->folder)
+        group_folders(scan, &sets);
+    vec_each (set, &sets) {
+        /* With step1_rank0 and step2_rank0, the folder holds several saves. */
+        if (are_ranks(scan->files, *set))
+            add_rank_folders(scan, *set, sets.count > 1);
+        vec_free(&(*set)->folders);
+    }
+    vec_free(&sets);
 }
 
 static int read_ranks(struct saved *saved, const struct unit *unit, struct error *err)
