@@ -190,6 +190,8 @@ const struct listing *fileset_list(struct fileset *set, const char *folder)
     listing->folder = arena_strdup(&set->arena, folder);
     listing->failure = list_folder(set, listing);
     listing->digest = digest_names(&listing->folders, digest_names(&listing->files, (uint64_t)listing->failure) + 1);
+    /* What was learnt without the folder above is out of date once that folder belongs to the checkpoint. */
+    listing->digest += set->includes_parent;
     vec_push(&set->listings, listing);
     map_put(&set->listings_by_name, listing->folder, listing);
     return listing;

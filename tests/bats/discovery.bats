@@ -201,3 +201,58 @@ spoil() {
 	}
 	for_each spoil_plain halve:{scheduler.pt,rng_state.pth,config.json} {empty,halve}:trainer_state.json empty:config.json
 }
+
+# A Trainer's checkpoint-3, with DeepSpeed's tag and a merged model.
+trainer_with_tag() {
+	copy_case "$ZERO2" "$1"
+	cp "$TRAINER"/ckpt/{config.json,model.safetensors,scheduler.pt,trainer_state.json,training_args.bin} "$1"
+	cp "$TRAINER/ckpt/rng_state.pth" "$1/rng_state_0.pth"
+	chmod -R u+w "$1"
+}
+
+@test "check names a damaged file beside DeepSpeed's tag" {
+	spoil_beside() {
+		trainer_with_tag checkpoint-3
+		spoil "$1"
+		ckptfs export checkpoint-3 export/state.pt state.pt
+	}
+	for_each spoil_beside halve:{scheduler.pt,rng_state_0.pth,model.safetensors} empty:{trainer_state,config}.json
+}
+
+@test "the Trainer's files beside a tag are under extra/, and change nothing else" {
+	copy_case "$ZERO2" saved
+	before=$(info saved '[.checkpoint, .overlay, .format]')
+	ckptfs ls saved >before.tsv
+	mount_at mnt saved --allow-overwrite
+	forge 'raw("mnt/optim/blocks.0.down.bias/step.bin", T([], [9]))'
+	ckptfs unmount mnt
+	trainer_with_tag beside
+	find beside -maxdepth 1 -type f -exec cp -t saved {} +
+	for ckpt in saved saved/global_step3; do
+		equal "$(info $ckpt '[.checkpoint, .overlay, .format]')" "$before"
+		equal "$(ckptfs cat $ckpt extra/trainer_state.json | jq .global_step)" "$(jq .global_step saved/trainer_state.json)"
+		ckptfs cat $ckpt extra/scheduler.json | jq -e .last_epoch
+		equal "$(ckptfs ls $ckpt | columns path | grep -vxFf <(columns path <before.tsv))" extra/rng_state_0/cpu
+		equal "$(ckptfs cat $ckpt optim/blocks.0.down.bias/step.bin | floats)" 9
+	done
+}
+
+@test "the files above a tag are read only if they are of its save, and lead no further" {
+	trainer_with_tag saved
+	cp -r saved/global_step3 saved/global_step2
+	refused ckptfs cat saved/global_step2 extra/trainer_state.json
+	forge 'safetensors("secret.safetensors", {"w": T([2])})'
+	jq -n '{weight_map: {w: "../secret.safetensors"}}' >saved/model.safetensors.index.json
+	exits 1 ckptfs check saved
+	says 'secret.safetensors.*outside'
+}
+
+@test "a Trainer's step with a tag is left out of its run until the state is written" {
+	mkdir run
+	trainer_with_tag run/checkpoint-3
+	copy_case "$TRAINER" run/checkpoint-2
+	mv run/checkpoint-3/trainer_state.json .
+	equal "$(info run .steps)" '["checkpoint-2"]'
+	mv trainer_state.json run/checkpoint-3
+	equal "$(info run .steps)" '["checkpoint-2","checkpoint-3"]'
+}
