@@ -18,6 +18,7 @@ core_sources = files(
   'tensor/layout.c', 'tensor/region.c', 'tensor/stats.c', 'tensor/survey.c', 'tensor/tensor.c', 'tensor/transfer.c',
   'model/builder.c', 'model/edit.c', 'model/entry.c', 'model/groups.c', 'model/model.c', 'model/optimizers.c',
   'model/pool.c', 'model/priming.c', 'model/states.c',
+  'model/architecture.c', 'model/families.c', 'model/trained_form.c',
   'format/claims.c', 'format/discover.c', 'format/format.c', 'format/placed.c',
   'format/run.c', 'format/safetensors_file.c', 'format/saved.c', 'format/unfold.c', 'format/unit.c',
   'format/filename.c', 'format/location.c', 'format/unlistable.c',
