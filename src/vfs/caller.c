@@ -46,13 +46,25 @@ static unsigned long stat_field(const char *text, int number)
     return at ? strtoul(at, NULL, 10) : 0;
 }
 
-/* A normal exit ends the other threads with SIGKILL, so only the exit status tells it from a kill. */
+/* The exit status of another user's process reads as 0, and its links cannot be read. */
+static bool hides_exit_status(pid_t thread)
+{
+    char path[64], target[1];
+    snprintf(path, sizeof path, "/proc/%d/root", thread);
+    return readlink(path, target, sizeof target) < 0 && errno == EACCES;
+}
+
+/* A normal exit ends the other threads with SIGKILL, so the flag alone does not show a kill. The exit status does.
+ * Where that is hidden, the flag of the main thread stands in, since that thread is the one that usually calls exit. */
 bool caller_was_killed(pid_t thread)
 {
-    enum { FIELD_FLAGS = 9, FIELD_EXIT_STATUS = 52, FLAG_EXITING = 0x4 };
+    enum { FIELD_FLAGS = 9, FIELD_EXIT_STATUS = 52, FLAG_SIGNALED = 0x400 };
     char text[TEXT_BYTES];
-    return read_proc(thread, "stat", text) && stat_field(text, FIELD_FLAGS) & FLAG_EXITING &&
-           WIFSIGNALED((int)stat_field(text, FIELD_EXIT_STATUS));
+    if (!read_proc(thread, "stat", text) || !(stat_field(text, FIELD_FLAGS) & FLAG_SIGNALED))
+        return false;
+    if (!hides_exit_status(thread))
+        return WIFSIGNALED((int)stat_field(text, FIELD_EXIT_STATUS));
+    return read_proc(caller_process(thread), "stat", text) && stat_field(text, FIELD_FLAGS) & FLAG_SIGNALED;
 }
 
 static enum system_call classify_open(unsigned long long flags)

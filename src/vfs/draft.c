@@ -29,12 +29,32 @@ struct draft {
     bool was_read; /* A reader must go on seeing the value that it began with. */
     int fd;        /* It is -1 until there are bytes to keep. */
 
-    char *path;           /* A temporary file has NULL. */
-    struct node node;     /* This is the target as it was at the open or the last commit. */
-    struct node fallback; /* Its `tree` is NULL if there is none. */
+    char *path;              /* A temporary file has NULL. */
+    struct node node;        /* This is the target as it was at the open or the last commit. */
+    struct reader *uncopied; /* With CONTENTS_UNCOPIED, this keeps those bytes on the disk. */
+    struct reader *fallback; /* It may be NULL. */
 };
 
 static atomic_size_t scratch_files;
+
+static void set_contents(struct draft *draft, enum contents contents)
+{
+    struct reader *earlier = draft->uncopied;
+    draft->uncopied = NULL;
+    reader_drop(earlier);
+    if (contents == CONTENTS_UNCOPIED) {
+        struct node node = node_copy(&draft->node);
+        draft->uncopied = reader_open(&node, draft->path, false);
+        draft->size = draft->uncopied->file->size;
+    }
+    draft->contents = contents;
+}
+
+static void drop_fallback(struct draft *draft)
+{
+    reader_drop(draft->fallback);
+    draft->fallback = NULL;
+}
 
 struct draft *draft_new(struct node *node, const char *path)
 {
@@ -42,14 +62,13 @@ struct draft *draft_new(struct node *node, const char *path)
     struct draft *draft = xmalloc(sizeof *draft);
     *draft = (struct draft){
         .state = DRAFT_CLEAN,
-        .size = has_value ? node_size(node) : 0,
-        .contents = has_value ? CONTENTS_UNCOPIED : CONTENTS_MAPPABLE,
         .fd = -1,
         .path = path ? xstrdup(path) : NULL,
         .node = *node,
     };
     *node = (struct node){0};
     lock_init(&draft->lock, LOCK_DRAFT);
+    set_contents(draft, has_value ? CONTENTS_UNCOPIED : CONTENTS_MAPPABLE);
     return draft;
 }
 
@@ -59,8 +78,9 @@ void draft_free(struct draft *draft)
         close(draft->fd);
         scratch_files--;
     }
+    reader_drop(draft->uncopied);
+    reader_drop(draft->fallback);
     node_release(&draft->node);
-    node_release(&draft->fallback);
     lock_destroy(&draft->lock);
     free(draft->path);
     free(draft);
@@ -122,21 +142,18 @@ static int resize(int fd, uint64_t size, struct error *err)
     return ftruncate(fd, (off_t)size) < 0 ? fail_errno(err, "cannot write in the overlay") : 0;
 }
 
-/* Returns the count of bytes. */
-static int64_t copy_node(const struct node *node, const char *path, int fd, struct error *err)
+static int copy_file(const struct vfile *file, int fd, struct error *err)
 {
-    struct vfile *file = node_open(node, path);
     char *block = xmalloc(MiB);
-    int64_t count = resize(fd, 0, err) < 0 ? -1 : (int64_t)file->size;
-    for (int64_t at = 0; at < count; at += (int64_t)MiB) {
-        size_t length = min_u64(MiB, (uint64_t)(count - at));
-        if (vfile_read(file, (uint64_t)at, length, block, err) < 0 ||
-            disk_write(fd, block, length, at, "in the overlay", err) < 0)
-            count = -1;
+    int rc = resize(fd, 0, err);
+    for (uint64_t at = 0; rc == 0 && at < file->size; at += MiB) {
+        size_t length = min_u64(MiB, file->size - at);
+        if (vfile_read(file, at, length, block, err) < 0 ||
+            disk_write(fd, block, length, (int64_t)at, "in the overlay", err) < 0)
+            rc = -1;
     }
     free(block);
-    vfile_free(file);
-    return count;
+    return rc;
 }
 
 /* Makes sure that the scratch file is there, and holds the contents. */
@@ -148,11 +165,9 @@ static int load(struct draft *draft, struct error *err)
         return mark_failed(draft, err);
     if (draft->contents != CONTENTS_UNCOPIED)
         return 0;
-    int64_t size = copy_node(&draft->node, draft->path, draft->fd, err);
-    if (size < 0)
+    if (copy_file(draft->uncopied->file, draft->fd, err) < 0)
         return mark_failed(draft, err);
-    draft->size = (uint64_t)size;
-    draft->contents = CONTENTS_MAPPABLE;
+    set_contents(draft, CONTENTS_MAPPABLE);
     return 0;
 }
 
@@ -175,9 +190,9 @@ static int prepare_change(struct draft *draft, struct error *err)
 {
     struct node now = {0};
     if (draft->state == DRAFT_CLEAN && draft->path && !draft->was_read && !node_is_missing(&draft->node) &&
-        resolve_target(draft, &now) && node_time(&now) != node_time(&draft->node)) {
+        resolve_target(draft, &now) && !node_is_missing(&now) && node_time(&now) != node_time(&draft->node)) {
         set_node(draft, &now);
-        draft->contents = CONTENTS_UNCOPIED;
+        set_contents(draft, CONTENTS_UNCOPIED);
     }
     node_release(&now);
     return load(draft, err);
@@ -277,7 +292,7 @@ static int empty_locked(struct draft *draft, enum contents contents, struct erro
         return -1;
     if (draft->fd >= 0 && resize(draft->fd, 0, err) < 0)
         return mark_failed(draft, err);
-    draft->contents = contents;
+    set_contents(draft, contents);
     draft->size = 0;
     draft->state = DRAFT_EMPTY;
     return 0;
@@ -313,30 +328,32 @@ void draft_restart(struct draft *draft, bool is_mappable)
     lock_release(&draft->lock);
 }
 
-void draft_set_fallback(struct draft *draft, struct node *removed)
+void draft_set_fallback(struct draft *draft, struct reader *removed)
 {
-    assert(!draft->fallback.tree);
-    draft->fallback = *removed;
-    *removed = (struct node){0};
+    lock_take(&draft->lock);
+    assert(!draft->fallback);
+    draft->fallback = reader_hold(removed);
+    lock_release(&draft->lock);
 }
 
 void draft_drop_target(struct draft *draft)
 {
     lock_take(&draft->lock);
-    node_release(&draft->fallback);
+    drop_fallback(draft);
     free(draft->path);
     draft->path = NULL;
     lock_release(&draft->lock);
 }
 
-static int store_again(const struct node *removed, const char *path, struct error *err)
+static int store_again(const struct reader *file, const char *path, struct error *err)
 {
+    const struct node *removed = &file->node;
     if (node_region(removed) && text_is(node_origin(removed), "primed"))
         return edit_touch(removed->tree, path, err);
     int fd = edit_open_scratch(removed, err);
     if (fd < 0)
         return -1;
-    int rc = copy_node(removed, path, fd, err) < 0 ? -1 : edit_commit(removed->tree, path, fd, err);
+    int rc = copy_file(file->file, fd, err) < 0 ? -1 : edit_commit(removed->tree, path, fd, err);
     close(fd);
     return rc;
 }
@@ -346,13 +363,13 @@ static void restore_fallback(struct draft *draft)
 {
     struct node now = {0};
     struct error err;
-    if (draft->fallback.tree && resolve_target(draft, &now) && node_time(&now) == node_time(&draft->node) &&
-        store_again(&draft->fallback, draft->path, &err) < 0) {
+    if (draft->fallback && resolve_target(draft, &now) && node_time(&now) == node_time(&draft->node) &&
+        store_again(draft->fallback, draft->path, &err) < 0) {
         error_prefix(&err, "the earlier value was removed, and could not be put back");
         node_note(&now, draft->path, err.text);
     }
     node_release(&now);
-    node_release(&draft->fallback);
+    drop_fallback(draft);
 }
 
 static bool has_changes(const struct draft *draft)
@@ -378,7 +395,7 @@ static void mark_stored(struct draft *draft)
     struct node now = {0};
     if (resolve_target(draft, &now))
         set_node(draft, &now);
-    node_release(&draft->fallback);
+    drop_fallback(draft);
     draft->state = DRAFT_CLEAN;
 }
 
@@ -423,7 +440,7 @@ void draft_finish(struct draft *draft)
 {
     struct error noted;
     lock_take(&draft->lock);
-    if (draft->state == DRAFT_SIZED || is_lone_header(draft))
+    if (draft->state == DRAFT_SIZED || draft->state == DRAFT_CHANGED)
         commit_locked(draft, &noted);
     if (draft->state == DRAFT_EMPTY && draft->path && largest_value(draft))
         node_note(&draft->node, draft->path, "refused: it was left empty, so the earlier value stays");

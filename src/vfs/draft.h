@@ -15,7 +15,7 @@
  * EMPTY from any state. A lost write or a killed writer leads from any state to FAILED, which is final. */
 #pragma once
 
-#include "tree/tree.h"
+#include "tree/reader.h"
 
 enum draft_state {
     DRAFT_CLEAN,   /* It has nothing that is not stored. */
@@ -29,7 +29,7 @@ enum draft_state {
 /* Starts from the contents of the file at `path`, which is empty for a missing state. With a NULL path, it starts an
  * empty temporary file in the folder `node`. It takes over the node. */
 struct draft *draft_new(struct node *node, const char *path) NEVER_NULL;
-/* Ends a draft that nobody has open. It commits a SIZED one, and notes one that is EMPTY or a lone header. */
+/* Ends a draft that nobody has open. It commits one that is SIZED or CHANGED, and notes one that is EMPTY. */
 void draft_finish(struct draft *draft);
 void draft_free(struct draft *draft);
 
@@ -43,8 +43,8 @@ bool draft_is_lone_header(struct draft *draft);
 
 /* Empties it, for an open with O_TRUNC or O_EXCL. */
 void draft_restart(struct draft *draft, bool is_mappable);
-/* Takes over a value that was removed to make way for this draft, and stores it again if the draft fails. */
-void draft_set_fallback(struct draft *draft, struct node *removed);
+/* Holds on to a value that was removed to make way for this draft, and stores it again if the draft fails. */
+void draft_set_fallback(struct draft *draft, struct reader *removed);
 /* Makes it a temporary file, so that closing it stores nothing. */
 void draft_drop_target(struct draft *draft);
 

@@ -65,7 +65,7 @@ void hints_free(struct hints *hints)
         for (struct hint_record *record = TAILQ_FIRST(&hints->queues[kind].records), *next; record; record = next) {
             next = TAILQ_NEXT(record, queue);
             struct hint hint = unwrap(record);
-            node_release(&hint.removed);
+            reader_drop(hint.removed);
         }
     }
     map_free(&hints->by_key);
@@ -74,13 +74,13 @@ void hints_free(struct hints *hints)
 void hint_release(struct vfs *vfs, struct hint *hint)
 {
     inode_unuse(vfs, hint->draft);
-    node_release(&hint->removed);
+    reader_drop(hint->removed);
 }
 
 static void cancel(struct vfs *vfs, struct hint_record *record)
 {
     if (record && record->hint.is_kept)
-        node_note(&record->hint.removed, strchr(record->key, ' ') + 1,
+        node_note(&record->hint.removed->node, record->hint.removed->path,
                   "was not removed: a saved value, or one rank's part, can only be replaced");
     struct hint hint = unwrap(record);
     hint_release(vfs, &hint);
@@ -124,9 +124,14 @@ void hint_cancel(struct vfs *vfs, pid_t thread, const char *path)
     cancel(vfs, take_record(vfs, thread, path));
 }
 
-static bool has_exited(pid_t thread)
+/* The exit of a thread without an id cannot be seen, so its hints last only a short time. */
+static bool is_outdated(const struct hint_record *record)
 {
-    return thread && kill(thread, 0) < 0 && errno == ESRCH;
+    enum { UNSEEN_SECONDS = 10 };
+    int64_t seconds = (monotonic_ns() - record->hint.made_ns) / 1000000000;
+    if (!record->thread)
+        return seconds >= UNSEEN_SECONDS;
+    return seconds >= LIMITS[record->hint.kind].seconds || (kill(record->thread, 0) < 0 && errno == ESRCH);
 }
 
 static struct hint_record *take_expired(struct vfs *vfs)
@@ -135,8 +140,7 @@ static struct hint_record *take_expired(struct vfs *vfs)
     lock_take(&vfs->lock);
     for (int kind = 0; !expired && kind < HINT_KINDS; kind++) {
         struct hint_record *oldest = TAILQ_FIRST(&vfs->hints.queues[kind].records);
-        if (oldest && (vfs->hints.queues[kind].count > LIMITS[kind].most || has_exited(oldest->thread) ||
-                       (monotonic_ns() - oldest->hint.made_ns) / 1000000000 >= LIMITS[kind].seconds))
+        if (oldest && (vfs->hints.queues[kind].count > LIMITS[kind].most || is_outdated(oldest)))
             expired = detach(&vfs->hints, oldest);
     }
     lock_release(&vfs->lock);

@@ -4,7 +4,7 @@
 
 #include <sys/queue.h>
 
-#include "tree/tree.h"
+#include "tree/reader.h"
 
 struct vfs;
 
@@ -19,11 +19,11 @@ enum hint_kind {
 
 struct hint {
     enum hint_kind kind;
-    int64_t made_ns;     /* hint_put sets this. */
-    struct inode *draft; /* The hint is one of this inode's users. */
-    bool among_writers;  /* For HINT_ABSENT: other files were being written at the time. */
-    bool is_kept;        /* For HINT_REMOVED: the file cannot be removed, only replaced. */
-    struct node removed; /* For HINT_REMOVED: the file as it was. */
+    int64_t made_ns;        /* hint_put sets this. */
+    struct inode *draft;    /* The hint is one of this inode's users. */
+    bool among_writers;     /* For HINT_ABSENT: other files were being written at the time. */
+    bool is_kept;           /* For HINT_REMOVED: the file cannot be removed, only replaced. */
+    struct reader *removed; /* For HINT_REMOVED: the file as it was. Holding it open keeps its value on the disk. */
 };
 
 /* All of it is under `vfs->lock`. */

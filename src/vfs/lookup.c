@@ -149,7 +149,8 @@ static bool enter_new_file(struct vfs *vfs, const char *path, bool is_missing_st
     lock_take(&vfs->lock);
     struct inode *inode = map_get(&vfs->drafts, path);
     enum draft_state state = inode ? draft_state(inode->draft) : DRAFT_FAILED;
-    bool is_under_way = state == DRAFT_EMPTY || state == DRAFT_SIZED || state == DRAFT_CHANGED;
+    bool is_under_way =
+        state == DRAFT_CLEAN ? draft_size(inode->draft) == 0 : state != DRAFT_REFUSED && state != DRAFT_FAILED;
     inode = inode && (inode->is_temporary || (is_missing_state && is_under_way)) ? inode_use_locked(inode) : NULL;
     lock_release(&vfs->lock);
     if (inode)

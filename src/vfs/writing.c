@@ -175,7 +175,7 @@ int vfs_create(struct vfs *vfs, struct inode *folder, const char *name, int flag
     free(path);
     if (inode) {
         if (hint.kind == HINT_REMOVED && !hint.is_kept && flags & (O_TRUNC | O_EXCL))
-            draft_set_fallback(inode->draft, &hint.removed);
+            draft_set_fallback(inode->draft, hint.removed);
         attach(vfs, inode, flags, thread, file);
         enter_draft(vfs, inode, entry);
     }
