@@ -21,6 +21,6 @@ _Noreturn void out_of_memory(void);
 
 /* Until the matching unwind_pop on this thread, a jump past this point first calls undo(thing). Undos run newest
  * first, while the abandoned frames are still there, so `thing` may be on the stack. They may be popped in any order.
- */
+ * A NULL undo makes a guard by hand: its thing is a jmp_buf that setjmp has filled, and the jump pops it. */
 void unwind_push(void (*undo)(void *thing), void *thing);
 void unwind_pop(void (*undo)(void *thing), void *thing);

@@ -1,29 +1,28 @@
 #include "fuse/operations.h"
 
-#include <stdio.h>
+#include <setjmp.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-static void exit_out_of_memory(void *unused)
-{
-    (void)unused;
-    fputs("ckptfs: out of memory\n", stderr);
-    _exit(2);
-}
+/* A failed allocation must not jump through libfuse, so each handler that may allocate starts with GUARD. Until the
+ * handler returns, running out of memory ends it and answers the request with ENOMEM. So nothing may allocate after a
+ * reply, unless it has a guard of its own. */
+#define GUARD(request)                                        \
+    jmp_buf place;                                            \
+    if (setjmp(place)) {                                      \
+        fuse_reply_err(request, ENOMEM);                      \
+        return;                                               \
+    }                                                         \
+    __attribute__((cleanup(end_guard))) void *guard = &place; \
+    unwind_push(NULL, guard)
 
-/* A failed allocation must not jump through libfuse. A read has a guard of its own and fails with EIO; anywhere else
- * the daemon exits. libfuse starts the threads, so each prepares itself when it first translates a request. */
-static void prepare_thread(void)
+static void end_guard(void **guard)
 {
-    static _Thread_local bool is_prepared;
-    if (!is_prepared)
-        unwind_push(exit_out_of_memory, NULL);
-    is_prepared = true;
+    unwind_pop(NULL, *guard);
 }
 
 static struct vfs *vfs_of(fuse_req_t request)
 {
-    prepare_thread();
     return ((struct server *)fuse_req_userdata(request))->vfs;
 }
 
@@ -45,7 +44,6 @@ static struct inode *inode_of(fuse_req_t request, fuse_ino_t number)
 
 static struct handle *handle_of(const struct fuse_file_info *info)
 {
-    prepare_thread();
     return info ? from_number(info->fh) : NULL;
 }
 
@@ -102,6 +100,7 @@ static void reply_xattr(fuse_req_t request, const struct buffer *bytes, size_t r
 
 static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
 {
+    GUARD(request);
     struct vfs_entry entry;
     struct error err;
     if (vfs_lookup(vfs_of(request), inode_of(request, parent), name, thread_of(request), &entry, &err) < 0)
@@ -119,6 +118,7 @@ static void on_forget(fuse_req_t request, fuse_ino_t number, uint64_t count)
 static void on_getattr(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
     (void)info;
+    GUARD(request);
     struct vfs_entry entry;
     vfs_getattr(vfs_of(request), inode_of(request, number), &entry);
     fuse_reply_attr(request, &entry.status, entry.status_seconds);
@@ -128,6 +128,7 @@ static void on_getattr(fuse_req_t request, fuse_ino_t number, struct fuse_file_i
 static void on_setattr(fuse_req_t request, fuse_ino_t number, struct stat *wanted, int fields,
                        struct fuse_file_info *info)
 {
+    GUARD(request);
     struct inode *inode = inode_of(request, number);
     struct error err;
     int rc = 0;
@@ -143,6 +144,7 @@ static void on_setattr(fuse_req_t request, fuse_ino_t number, struct stat *wante
 
 static void on_readlink(fuse_req_t request, fuse_ino_t number)
 {
+    GUARD(request);
     struct buffer target = {0};
     struct error err;
     if (vfs_readlink(vfs_of(request), inode_of(request, number), &target, &err) < 0)
@@ -155,6 +157,7 @@ static void on_readlink(fuse_req_t request, fuse_ino_t number)
 static void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char *name, mode_t mode)
 {
     (void)mode;
+    GUARD(request);
     struct vfs_entry entry;
     struct error err;
     if (vfs_mkdir(vfs_of(request), inode_of(request, parent), name, &entry, &err) < 0)
@@ -165,6 +168,7 @@ static void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char *name, mo
 
 static void on_remove(fuse_req_t request, fuse_ino_t parent, const char *name)
 {
+    GUARD(request);
     struct error err;
     reply_result(request, vfs_remove(vfs_of(request), inode_of(request, parent), name, thread_of(request), &err), &err);
 }
@@ -172,6 +176,7 @@ static void on_remove(fuse_req_t request, fuse_ino_t parent, const char *name)
 static void on_rename(fuse_req_t request, fuse_ino_t parent, const char *name, fuse_ino_t new_parent,
                       const char *new_name, unsigned flags)
 {
+    GUARD(request);
     struct error err;
     int rc = vfs_rename(vfs_of(request), inode_of(request, parent), name, inode_of(request, new_parent), new_name,
                         flags & RENAME_EXCHANGE, &err);
@@ -180,6 +185,7 @@ static void on_rename(fuse_req_t request, fuse_ino_t parent, const char *name, f
 
 static void on_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
+    GUARD(request);
     const struct server *server = fuse_req_userdata(request);
     struct vfs_file file;
     struct error err;
@@ -196,6 +202,7 @@ static void on_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_info
 static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, mode_t mode, struct fuse_file_info *info)
 {
     (void)mode;
+    GUARD(request);
     struct vfs *vfs = vfs_of(request);
     struct vfs_entry entry;
     struct vfs_file file;
@@ -222,15 +229,17 @@ static int deliver_reply(void *request, const struct iovec *parts, int count, st
 static void on_read(fuse_req_t request, fuse_ino_t number, size_t size, off_t offset, struct fuse_file_info *info)
 {
     (void)number;
+    GUARD(request);
     struct error err;
     if (vfs_read(handle_of(info), (uint64_t)offset, size, deliver_reply, request, &err) < 0)
-        fuse_reply_err(request, EIO); /* The kernel would fill a short count with zeros. */
+        fuse_reply_err(request, err.code == ENOMEM ? ENOMEM : EIO); /* A short count would be filled with zeros. */
 }
 
 static void on_write(fuse_req_t request, fuse_ino_t number, const char *bytes, size_t size, off_t offset,
                      struct fuse_file_info *info)
 {
     (void)number;
+    GUARD(request);
     struct error err;
     if (vfs_write(handle_of(info), (uint64_t)offset, size, bytes, info->writepage, thread_of(request), &err) < 0)
         fuse_reply_err(request, err.code);
@@ -241,6 +250,7 @@ static void on_write(fuse_req_t request, fuse_ino_t number, const char *bytes, s
 static void on_flush(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
     (void)number;
+    GUARD(request);
     struct error err;
     reply_result(request, vfs_flush(vfs_of(request), handle_of(info), thread_of(request), &err), &err);
 }
@@ -248,6 +258,7 @@ static void on_flush(fuse_req_t request, fuse_ino_t number, struct fuse_file_inf
 static void on_fsync(fuse_req_t request, fuse_ino_t number, int data_only, struct fuse_file_info *info)
 {
     (void)number, (void)data_only;
+    GUARD(request);
     struct error err;
     reply_result(request, vfs_fsync(handle_of(info), &err), &err);
 }
@@ -261,6 +272,7 @@ static void on_release(fuse_req_t request, fuse_ino_t number, struct fuse_file_i
 
 static void on_opendir(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
+    GUARD(request);
     info->fh = (uintptr_t)vfs_opendir(vfs_of(request), inode_of(request, number));
     reply_open(request, info);
 }
@@ -286,6 +298,7 @@ static bool add_name(void *context, const char *name, const struct stat *status,
 static void on_readdir(fuse_req_t request, fuse_ino_t number, size_t size, off_t offset, struct fuse_file_info *info)
 {
     (void)number;
+    GUARD(request);
     struct vfs *vfs = vfs_of(request);
     struct readdir_reply reply = {.request = request, .bytes = xmalloc(size), .size = size};
     struct error err;
@@ -298,6 +311,7 @@ static void on_readdir(fuse_req_t request, fuse_ino_t number, size_t size, off_t
 
 static void on_getxattr(fuse_req_t request, fuse_ino_t number, const char *name, size_t room)
 {
+    GUARD(request);
     struct buffer value = {0};
     struct error err;
     int rc = 0;
@@ -314,6 +328,7 @@ static void on_getxattr(fuse_req_t request, fuse_ino_t number, const char *name,
 
 static void on_listxattr(fuse_req_t request, fuse_ino_t number, size_t room)
 {
+    GUARD(request);
     struct buffer names = {0};
     vfs_listxattr(vfs_of(request), inode_of(request, number), &names);
     reply_xattr(request, &names, room);
@@ -331,6 +346,7 @@ static void on_setxattr(fuse_req_t request, fuse_ino_t number, const char *name,
 static void on_statfs(fuse_req_t request, fuse_ino_t number)
 {
     (void)number;
+    GUARD(request);
     struct statvfs disk;
     vfs_statfs(vfs_of(request), &disk);
     fuse_reply_statfs(request, &disk);

@@ -122,10 +122,22 @@ bool data_unlock(int fd)
     return is_awaited;
 }
 
-/* Returns whether files may be removed now. Either way the caller gives `*fd` to data_unlock(). */
+static void unlock_readers(void *fd)
+{
+    data_unlock(*(int *)fd);
+}
+
+static void admit_readers(int *fd)
+{
+    unwind_pop(unlock_readers, fd);
+    unlock_readers(fd);
+}
+
+/* Returns whether files may be removed now. Either way the caller gives `fd` to admit_readers(). */
 static bool exclude_readers(const char *folder, int *fd)
 {
     *fd = open_readers_lock(folder);
+    unwind_push(unlock_readers, fd);
     if (*fd < 0 || flock(*fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
         return true;
     return ftruncate(*fd, 1) == 0 && flock(*fd, LOCK_EX | LOCK_NB) == 0; /* The last reader may just have left. */
@@ -133,11 +145,13 @@ static bool exclude_readers(const char *folder, int *fd)
 
 void data_remove(const char *folder, const strings *names)
 {
-    int fd = -1;
-    if (names->count && exclude_readers(folder, &fd))
+    int fd;
+    if (!names->count)
+        return;
+    if (exclude_readers(folder, &fd))
         vec_each (name, names)
             unlink_in(folder, "data/", *name);
-    data_unlock(fd);
+    admit_readers(&fd);
 }
 
 /* Without flock, a file that is being written cannot be told from a stray, so then none goes unless `takes_all`. */
@@ -170,7 +184,7 @@ bool data_sweep(const char *folder, struct database *db)
             map_put(&used, arena_strdup(&arena, column_text(rows, 0)), db);
     if (is_alone && !(db && db->failure) && (fd < 0 || ftruncate(fd, 0) == 0))
         remove_strays(folder, &used, !db);
-    data_unlock(fd);
+    admit_readers(&fd);
     map_free(&used);
     arena_free(&arena);
     return is_alone;

@@ -288,29 +288,31 @@ const char *overlay_folder(const struct overlay *overlay)
 void overlay_keep_values(struct overlay *overlay)
 {
     lock_take(&overlay->lock);
-    overlay->keepers++;
     if (overlay->readers_fd < 0 && overlay->folder)
         overlay->readers_fd = data_lock_for_reading(overlay->folder);
+    overlay->keepers++;
     lock_release(&overlay->lock);
 }
 
-static void sweep_after_readers(struct overlay *overlay)
+static int sweep_after_readers(void *context, struct error *err)
 {
-    struct error ignored; /* What is left now goes with the next sweep. */
-    if (refresh(overlay, &ignored) < 0 || !overlay->db.handle)
-        return;
+    struct overlay *overlay = context;
+    if (refresh(overlay, err) < 0 || !overlay->db.handle)
+        return -1;
     database_script(&overlay->db, "BEGIN");
     data_sweep(overlay->folder, &overlay->db);
     database_rollback(&overlay->db);
+    return 0;
 }
 
 void overlay_release_values(struct overlay *overlay)
 {
+    struct error ignored; /* What is left now goes with the next sweep. */
     lock_take(&overlay->lock);
     assert(overlay->keepers > 0);
     if (--overlay->keepers == 0) {
-        if (data_unlock(overlay->readers_fd))
-            sweep_after_readers(overlay);
+        if (data_unlock(overlay->readers_fd) && memory_guard(sweep_after_readers, overlay, &ignored) == OUT_OF_MEMORY)
+            repair(overlay);
         overlay->readers_fd = -1;
     }
     lock_release(&overlay->lock);

@@ -35,6 +35,6 @@ const char *overlay_folder(const struct overlay *overlay);
 int overlay_open_scratch(struct overlay *overlay, struct error *err);
 
 /* Between these two calls no process removes a written value from the disk, even one that has been replaced or
- * reverted, so an older model stays readable. Calls may overlap. */
+ * reverted, so an older model stays readable. Calls may overlap. The second never runs out of memory. */
 void overlay_keep_values(struct overlay *overlay);
 void overlay_release_values(struct overlay *overlay);

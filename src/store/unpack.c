@@ -58,7 +58,7 @@ static int decode_latin1(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuf
         bool leads = byte >> 1 == 0xc2 >> 1;
         if (lead ? byte >> 6 != 2 : byte >= 0x80 && !leads)
             return -1;
-        to[count] = lead ? (uint8_t)(lead << 6 | (byte & 0x3f)) : byte;
+        to[count] = (uint8_t)(lead ? lead << 6 | (byte & 0x3f) : byte);
         count += !leads;
         lead = leads ? byte : 0;
     }

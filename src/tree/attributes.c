@@ -56,6 +56,12 @@ void tree_sources(const struct tree *tree, struct arena *arena, strings *paths)
         add_sources(index_model(tree->top->checkpoint->index), arena, paths);
 }
 
+void node_sources(const struct node *node, struct arena *arena, strings *paths)
+{
+    if (node->subtree)
+        add_sources(index_model(node->subtree->checkpoint->index), arena, paths);
+}
+
 void node_side_files(const struct node *node, struct arena *arena, strings *paths)
 {
     if (!node_is_export(node))

@@ -19,6 +19,8 @@ void tree_other_paths(const struct tree *tree, struct arena *arena, strings *pat
 /* Appends the absolute path of every file and folder that the checkpoint is read from. A run has none. */
 void tree_sources(const struct tree *tree, struct arena *arena, strings *paths);
 
+/* The same as tree_sources, for the checkpoint that a node lies in. */
+void node_sources(const struct node *node, struct arena *arena, strings *paths);
 /* Appends the absolute paths of the files that an export reads besides those of tree_sources, such as a tokenizer.
  * The export's folder and all of its files give the same list. Any other node gives none. */
 void node_side_files(const struct node *node, struct arena *arena, strings *paths);

@@ -11,6 +11,8 @@
 #include "base/checked.h"
 #include "base/lock.h"
 #include "store/disk.h"
+#include "store/permissions.h"
+#include "tree/attributes.h"
 
 #define HIDDEN_NAME ".%.200s.tmp.ckptfs"
 
@@ -36,6 +38,8 @@ struct copier {
     const char *destination, *top; /* top: where the files are being written */
     VEC(struct job) jobs;
     strings folders;
+    strings sources; /* the files that the copy is made from */
+    mode_t mask;     /* the permissions that those allow */
     struct arena arena;
 
     struct lock lock;
@@ -56,10 +60,21 @@ static bool completes(const struct job *job)
     return node_is_export(&job->node) && node_export_file(&job->node)->completes;
 }
 
+/* The files of one checkpoint, or of one export, are collected one after another. */
+static void add_sources(struct copier *copier, const struct node *node)
+{
+    const struct node *last = copier->jobs.count ? &copier->jobs.at[copier->jobs.count - 1].node : NULL;
+    if (!last || node_checkpoint_serial(last) != node_checkpoint_serial(node))
+        node_sources(node, &copier->arena, &copier->sources);
+    if (node_is_export(node) && !(last && node_is_export(last) && node_export(last) == node_export(node)))
+        node_side_files(node, &copier->arena, &copier->sources);
+}
+
 /* Takes over the node. */
 static int collect(struct copier *copier, struct node *node, const char *path, const char *name, struct error *err)
 {
     if (node->type == NODE_FILE) {
+        add_sources(copier, node);
         vec_push(&copier->jobs, (struct job){*node, path, name, node_size(node), true, .fd = -1});
         *node = (struct node){0};
         return 0;
@@ -102,7 +117,7 @@ static int start_job(struct copier *copier, struct job *job, struct error *err)
         rc = vfile_read(job->file, 0, 1, &first, err);
     if (rc == 0 && original && symlink(original->path, path) < 0)
         rc = fail_errno(err, "cannot link %s%s", copier->destination, job->name);
-    if (rc == 0 && !original && (job->fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) < 0)
+    if (rc == 0 && !original && (job->fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666 & copier->mask)) < 0)
         rc = fail_errno(err, "cannot write %s%s", copier->destination, job->name);
     job->mappable = job->fd >= 0 && job->size > MAPPED_BYTES && disk_prepare_mapping(job->fd, job->size);
     free(path);
@@ -237,11 +252,14 @@ static bool has_work(const struct copier *copier)
     return copier->started < copier->end;
 }
 
-static int write_files(struct copier *copier, struct error *err)
+/* `staging` is the folder that holds the top. */
+static int write_files(struct copier *copier, const char *staging, struct error *err)
 {
-    int rc = 0;
+    int rc = disk_make_folders(staging, 0777, err);
+    copier->mask = permissions_in_folder(&copier->sources, staging);
     vec_each (folder, &copier->folders)
-        rc = rc < 0 ? rc : disk_make_folders(arena_format(&copier->arena, "%s%s", copier->top, *folder), 0777, err);
+        rc = rc < 0 ? rc
+                    : disk_make_folders(arena_format(&copier->arena, "%s%s", copier->top, *folder), copier->mask, err);
     vec_each (job, &copier->jobs)
         copier->options->progress->total += job->mine && !(copier->options->link && original_of(job)) ? job->size : 0;
     for (int last = 0; last < 2; last++) {
@@ -323,7 +341,7 @@ static int copy_part(struct copier *copier, const char *hidden, struct error *er
         arena_format(&copier->arena, "%s-%" PRId64 "-parts-%016" PRIx64, hidden, options->parts, digest);
     copier->top = arena_format(&copier->arena, "%s/files", staging);
     unlink(mark_of(copier, staging, options->part));
-    if (write_files(copier, err) < 0)
+    if (write_files(copier, staging, err) < 0)
         return -1;
     int mark = open(mark_of(copier, staging, options->part), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     if (mark < 0 || close(mark) < 0)
@@ -343,7 +361,7 @@ static int copy_whole(struct copier *copier, const char *hidden, struct error *e
     if (!mkdtemp(staging))
         return fail_errno(err, "cannot write %s", copier->destination);
     copier->top = arena_format(&copier->arena, "%s/partial", staging);
-    int rc = write_files(copier, err) < 0 ? -1 : publish(copier, err);
+    int rc = write_files(copier, staging, err) < 0 ? -1 : publish(copier, err);
     disk_remove_tree(staging);
     return rc;
 }
@@ -427,6 +445,7 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
     }
     vec_free(&copier.jobs);
     vec_free(&copier.folders);
+    vec_free(&copier.sources);
     vec_free(&copier.active);
     arena_free(&copier.arena);
     lock_destroy(&copier.lock);

@@ -1,5 +1,6 @@
 /* Writes a file or folder of the tree to disk, on several threads. It is built under a hidden name beside its
- * destination and renamed when it is whole and durable, so nothing unfinished ever has the final name. */
+ * destination and renamed when it is whole and durable, so nothing unfinished ever has the final name. It is
+ * no more readable than the files that it is made from. */
 #pragma once
 
 #include "tree/tree.h"

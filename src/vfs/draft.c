@@ -56,6 +56,13 @@ static void drop_fallback(struct draft *draft)
     draft->fallback = NULL;
 }
 
+static void fail_for_memory(void *thing)
+{
+    struct draft *draft = thing;
+    draft->failure = ENOMEM;
+    draft->state = DRAFT_FAILED;
+}
+
 struct draft *draft_new(struct node *node, const char *path)
 {
     bool has_value = path && !node_is_missing(node);
@@ -68,6 +75,7 @@ struct draft *draft_new(struct node *node, const char *path)
     };
     *node = (struct node){0};
     lock_init(&draft->lock, LOCK_DRAFT);
+    lock_set_repair(&draft->lock, fail_for_memory, draft);
     set_contents(draft, has_value ? CONTENTS_UNCOPIED : CONTENTS_MAPPABLE);
     return draft;
 }
@@ -426,7 +434,7 @@ int draft_commit(struct draft *draft, struct error *err)
 int draft_commit_as(struct draft *draft, const char *path, struct error *err)
 {
     lock_take(&draft->lock);
-    assert(!draft->path);
+    assert(!draft->path || draft->state == DRAFT_FAILED);
     int rc = load(draft, err) < 0 ? -1 : edit_commit(draft->node.tree, path, draft->fd, err);
     if (rc >= 0) {
         draft->path = xstrdup(path);
@@ -436,15 +444,33 @@ int draft_commit_as(struct draft *draft, const char *path, struct error *err)
     return rc;
 }
 
-void draft_finish(struct draft *draft)
+static int finish(void *context, struct error *err)
 {
-    struct error noted;
+    struct draft *draft = context;
     lock_take(&draft->lock);
     if (draft->state == DRAFT_SIZED || draft->state == DRAFT_CHANGED)
-        commit_locked(draft, &noted);
+        commit_locked(draft, err);
     if (draft->state == DRAFT_EMPTY && draft->path && largest_value(draft))
         node_note(&draft->node, draft->path, "refused: it was left empty, so the earlier value stays");
     if (draft->state != DRAFT_CLEAN)
         restore_fallback(draft);
     lock_release(&draft->lock);
+    return 0;
+}
+
+static int note_lack_of_memory(void *context, struct error *err)
+{
+    (void)err;
+    struct draft *draft = context;
+    node_note(&draft->node, draft->path, "memory ran out while it was being written, so it may not have been stored");
+    return 0;
+}
+
+/* The last pages of a mapping are stored after its writer has gone, so only problems.txt can tell of their loss. */
+void draft_finish(struct draft *draft)
+{
+    struct error noted;
+    memory_guard(finish, draft, &noted);
+    if (draft->state == DRAFT_FAILED && draft->failure == ENOMEM && draft->path)
+        memory_guard(note_lack_of_memory, draft, &noted);
 }

@@ -12,7 +12,8 @@
  *                                  REFUSED
  *
  * SIZED commits as CHANGED does, and it also follows from extending a lone .npy header. A truncation to 0 leads to
- * EMPTY from any state. A lost write or a killed writer leads from any state to FAILED, which is final. */
+ * EMPTY from any state. A lost write, a killed writer or a lack of memory leads from any state to FAILED, which is
+ * final. */
 #pragma once
 
 #include "tree/reader.h"
@@ -29,7 +30,8 @@ enum draft_state {
 /* Starts from the contents of the file at `path`, which is empty for a missing state. With a NULL path, it starts an
  * empty temporary file in the folder `node`. It takes over the node. */
 struct draft *draft_new(struct node *node, const char *path) NEVER_NULL;
-/* Ends a draft that nobody has open. It commits one that is SIZED or CHANGED, and notes one that is EMPTY. */
+/* Ends a draft that nobody has open. It commits one that is SIZED or CHANGED, and notes one that is EMPTY. It
+ * has a memory guard of its own. */
 void draft_finish(struct draft *draft);
 void draft_free(struct draft *draft);
 

@@ -56,6 +56,7 @@ static struct hint unwrap(struct hint_record *record)
     struct hint hint = record->hint;
     free(record->key);
     free(record);
+    inode_take_back(hint.draft);
     return hint;
 }
 
@@ -65,25 +66,26 @@ void hints_free(struct hints *hints)
         for (struct hint_record *record = TAILQ_FIRST(&hints->queues[kind].records), *next; record; record = next) {
             next = TAILQ_NEXT(record, queue);
             struct hint hint = unwrap(record);
+            inode_hand_over(hint.draft);
             reader_drop(hint.removed);
         }
     }
     map_free(&hints->by_key);
 }
 
-void hint_release(struct vfs *vfs, struct hint *hint)
+void hint_release(struct hint *hint)
 {
-    inode_unuse(vfs, hint->draft);
+    inode_unuse(hint->draft);
     reader_drop(hint->removed);
 }
 
-static void cancel(struct vfs *vfs, struct hint_record *record)
+static void cancel(struct hint_record *record)
 {
     if (record && record->hint.is_kept)
         node_note(&record->hint.removed->node, record->hint.removed->path,
                   "was not removed: a saved value, or one rank's part, can only be replaced");
     struct hint hint = unwrap(record);
-    hint_release(vfs, &hint);
+    hint_release(&hint);
 }
 
 void hint_put(struct vfs *vfs, pid_t thread, const char *path, struct hint hint)
@@ -96,8 +98,9 @@ void hint_put(struct vfs *vfs, pid_t thread, const char *path, struct hint hint)
     map_put(&vfs->hints.by_key, record->key, record);
     TAILQ_INSERT_TAIL(&vfs->hints.queues[hint.kind].records, record, queue);
     vfs->hints.queues[hint.kind].count++;
+    inode_hand_over(hint.draft);
     lock_release(&vfs->lock);
-    cancel(vfs, earlier);
+    cancel(earlier);
 }
 
 const struct hint *hint_find_locked(struct vfs *vfs, pid_t thread, const char *path)
@@ -121,7 +124,7 @@ struct hint hint_take(struct vfs *vfs, pid_t thread, const char *path)
 
 void hint_cancel(struct vfs *vfs, pid_t thread, const char *path)
 {
-    cancel(vfs, take_record(vfs, thread, path));
+    cancel(take_record(vfs, thread, path));
 }
 
 /* The exit of a thread without an id cannot be seen, so its hints last only a short time. */
@@ -150,5 +153,5 @@ static struct hint_record *take_expired(struct vfs *vfs)
 void hints_expire(struct vfs *vfs)
 {
     for (struct hint_record *record; (record = take_expired(vfs));)
-        cancel(vfs, record);
+        cancel(record);
 }

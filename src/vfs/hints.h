@@ -45,7 +45,7 @@ void hint_put(struct vfs *vfs, pid_t thread, const char *path, struct hint hint)
 const struct hint *hint_find_locked(struct vfs *vfs, pid_t thread, const char *path);
 /* Removes a hint, whose kind is HINT_NONE if there was none. The caller passes it to hint_release. */
 struct hint hint_take(struct vfs *vfs, pid_t thread, const char *path);
-void hint_release(struct vfs *vfs, struct hint *hint);
+void hint_release(struct hint *hint);
 /* Ends a hint, if there is one, because what it expected did not happen. */
 void hint_cancel(struct vfs *vfs, pid_t thread, const char *path);
 /* Cancels the oldest hints while they are too old or too many, or their threads have exited. */

@@ -38,10 +38,10 @@ void inode_list_locked(struct vfs *vfs, struct inode *inode)
 struct inode *inode_new_locked(struct vfs *vfs, const char *path, struct draft *draft)
 {
     struct inode *inode = xmalloc(sizeof *inode);
-    *inode = (struct inode){.path = xstrdup(path), .references = 1, .draft = draft, .users = draft ? 1 : 0};
+    *inode = (struct inode){.vfs = vfs, .path = xstrdup(path), .references = 1, .draft = draft, .users = draft ? 1 : 0};
     LIST_INSERT_HEAD(&vfs->inodes, inode, all);
     inode_list_locked(vfs, inode);
-    return inode;
+    return draft ? inode_take_back(inode) : inode;
 }
 
 static void free_inode(struct inode *inode)
@@ -72,7 +72,7 @@ struct inode *inode_use_locked(struct inode *inode)
         return NULL;
     inode->users++;
     inode->references++;
-    return inode;
+    return inode_take_back(inode);
 }
 
 struct inode *inode_use_draft_at(struct vfs *vfs, const char *path)
@@ -83,10 +83,10 @@ struct inode *inode_use_draft_at(struct vfs *vfs, const char *path)
     return inode;
 }
 
-void inode_unuse(struct vfs *vfs, struct inode *inode)
+static void end_use(void *thing)
 {
-    if (!inode)
-        return;
+    struct inode *inode = thing;
+    struct vfs *vfs = inode->vfs;
     lock_take(&vfs->lock);
     assert(inode->users > 0);
     struct draft *ended = --inode->users == 0 ? inode->draft : NULL;
@@ -100,6 +100,26 @@ void inode_unuse(struct vfs *vfs, struct inode *inode)
         draft_free(ended);
     }
     vfs_forget(vfs, inode, 1);
+}
+
+void inode_hand_over(struct inode *inode)
+{
+    if (inode)
+        unwind_pop(end_use, inode);
+}
+
+struct inode *inode_take_back(struct inode *inode)
+{
+    if (inode)
+        unwind_push(end_use, inode);
+    return inode;
+}
+
+void inode_unuse(struct inode *inode)
+{
+    inode_hand_over(inode);
+    if (inode)
+        end_use(inode);
 }
 
 struct handle *handle_new_locked(struct vfs *vfs, struct inode *inode)
@@ -124,7 +144,7 @@ void vfs_release(struct vfs *vfs, struct handle *handle)
     struct inode *inode = handle->inode;
     struct reader *contents = NULL;
     if (handle->draft)
-        release_draft(vfs, handle);
+        release_draft(handle);
     lock_take(&vfs->lock);
     LIST_REMOVE(handle, all);
     if (handle->reader && --inode->readers == 0) {

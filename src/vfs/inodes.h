@@ -11,6 +11,7 @@
 /* All of its fields are under `vfs->lock`. */
 struct inode {
     LIST_ENTRY(inode) all;
+    struct vfs *vfs;
     char *path;
     uint64_t references; /* These are the kernel's lookups, the handles, and the draft's users. */
     bool is_listed;      /* Its path leads to it, in `vfs->drafts` if it has a draft, and else in `vfs->stored`. */
@@ -64,18 +65,23 @@ struct vfs {
 /* inodes.c */
 /* The path of a child, or with a NULL name the inode's own. The caller frees it. */
 char *inode_path(struct vfs *vfs, const struct inode *inode, const char *name) NEVER_NULL;
-/* The new inode is listed in place of any other of its kind. It has one reference, which is a user if it has a draft.
- */
+/* The new inode is listed in place of any other of its kind. It has one reference. With a draft, that is a use, as from
+ * inode_use_locked. */
 struct inode *inode_new_locked(struct vfs *vfs, const char *path, struct draft *draft) NEVER_NULL;
 void inode_list_locked(struct vfs *vfs, struct inode *inode);
 /* Accepts NULL. */
 void inode_unlist_locked(struct vfs *vfs, struct inode *inode);
-/* Adds a user to the inode's draft and returns the inode. It returns NULL for NULL, or if there is no draft. */
+/* Makes this call a user of the inode's draft and returns the inode. It returns NULL for NULL, or if there is no draft.
+ * The use ends by itself if memory runs out. That takes the lock, so allocate nothing until the lock is released. */
 struct inode *inode_use_locked(struct inode *inode);
 /* The same for the draft that is listed at a path. */
 struct inode *inode_use_draft_at(struct vfs *vfs, const char *path);
-/* Takes a user away, and ends the draft with the last. Accepts NULL. */
-void inode_unuse(struct vfs *vfs, struct inode *inode);
+/* Ends this call's use, and the draft with its last. This and the next two accept NULL. */
+void inode_unuse(struct inode *inode);
+/* Passes this call's use to something that outlives the call: a handle, a hint or a temporary name. */
+void inode_hand_over(struct inode *inode);
+/* Does the reverse, and returns the inode. */
+struct inode *inode_take_back(struct inode *inode);
 struct handle *handle_new_locked(struct vfs *vfs, struct inode *inode) NEVER_NULL;
 
 /* lookup.c */
@@ -91,6 +97,6 @@ int enter_stored(struct vfs *vfs, const char *path, struct vfs_entry *entry, str
 
 /* writing.c */
 int open_draft(struct vfs *vfs, struct inode *inode, int flags, pid_t thread, struct vfs_file *file, struct error *err);
-void release_draft(struct vfs *vfs, struct handle *handle);
+void release_draft(struct handle *handle);
 /* Whether the name is one that writers give to temporary files, and no file of the tree has it. */
 bool path_suits_temporary_file(struct vfs *vfs, const char *path);

@@ -155,7 +155,7 @@ static bool enter_new_file(struct vfs *vfs, const char *path, bool is_missing_st
     lock_release(&vfs->lock);
     if (inode)
         enter_draft(vfs, inode, entry);
-    inode_unuse(vfs, inode);
+    inode_unuse(inode);
     return inode;
 }
 
@@ -169,13 +169,13 @@ static int look_up(struct vfs *vfs, const char *path, pid_t thread, struct vfs_e
     lock_release(&vfs->lock);
     if (draft) {
         enter_draft(vfs, draft, entry);
-        inode_unuse(vfs, draft);
+        inode_unuse(draft);
         return 0;
     }
 
     struct node node;
     if (tree_resolve(vfs->tree, path, RESOLVE_MISSING, &node, err) < 0) {
-        err->code = err->code == ENOTDIR || err->code == EIO ? err->code : ENOENT;
+        err->code = err->code == ENOTDIR || err->code == EIO || err->code == ENOMEM ? err->code : ENOENT;
         return enter_new_file(vfs, path, false, entry) ? 0 : -1;
     }
     int rc = 0;

@@ -35,7 +35,7 @@ static struct inode *end_temporary_locked(struct inode *inode)
         return NULL;
     LIST_REMOVE(inode, temporaries);
     inode->is_temporary = false;
-    return inode;
+    return inode_take_back(inode);
 }
 
 /* The kernel counts whatever had this name as deleted, even if the name still leads to a value. */
@@ -46,7 +46,7 @@ static void unlist_path(struct vfs *vfs, const char *path)
     inode_unlist_locked(vfs, draft);
     inode_unlist_locked(vfs, map_get(&vfs->stored, path));
     lock_release(&vfs->lock);
-    inode_unuse(vfs, temporary);
+    inode_unuse(temporary);
 }
 
 /* A move from another file system unlinks its destination and then creates it. So the unlink of any writable file must
@@ -71,7 +71,7 @@ static int remove_new_file(struct vfs *vfs, const char *path)
     if (!inode)
         return -1;
     draft_drop_target(inode->draft);
-    inode_unuse(vfs, inode);
+    inode_unuse(inode);
     return 0;
 }
 
@@ -91,18 +91,21 @@ int vfs_remove(struct vfs *vfs, struct inode *folder, const char *name, pid_t th
 static int rename_temporary(struct vfs *vfs, struct inode *inode, const char *to, struct error *err)
 {
     bool stays_temporary = path_suits_temporary_file(vfs, to);
-    if (!stays_temporary && draft_commit_as(inode->draft, to, err) < 0)
+    char *path = xstrdup(to);
+    if (!stays_temporary && draft_commit_as(inode->draft, to, err) < 0) {
+        free(path);
         return -1;
+    }
     unlist_path(vfs, to);
     lock_take(&vfs->lock);
     inode_unlist_locked(vfs, inode);
     free(inode->path);
-    inode->path = xstrdup(to);
+    inode->path = path;
     if (stays_temporary)
         inode_list_locked(vfs, inode);
     struct inode *committed = stays_temporary ? NULL : end_temporary_locked(inode);
     lock_release(&vfs->lock);
-    inode_unuse(vfs, committed);
+    inode_unuse(committed);
     return 0;
 }
 
@@ -115,7 +118,7 @@ int vfs_rename(struct vfs *vfs, struct inode *folder, const char *name, struct i
     inode = inode && inode->is_temporary && !exchanges ? inode_use_locked(inode) : NULL;
     lock_release(&vfs->lock);
     int rc = inode ? rename_temporary(vfs, inode, to, err) : edit_refuse_rename(vfs->tree, from, err);
-    inode_unuse(vfs, inode);
+    inode_unuse(inode);
     free(from);
     free(to);
     return rc;

@@ -1,6 +1,5 @@
-/* How far other users may read a mount. The kernel enforces the modes that the mount shows, so a class of users (the
- * daemon's group, or everyone else) keeps its bits only if each of its members could read every source file. A source
- * is judged by its mode, its POSIX ACL, and those of every folder on the way to it. Safe from any thread. */
+/* How far other users may read a mount. The kernel enforces the modes that the mount shows, which follow the
+ * rule of store/permissions.h for the daemon's group. Safe from any thread. */
 #pragma once
 
 #include "tree/tree.h"
@@ -11,7 +10,7 @@ struct privacy *privacy_new(const struct tree *tree, bool is_shared) NEVER_NULL;
 void privacy_free(struct privacy *privacy);
 
 /* The permission bits that any file may show. It lowers `seconds` to the time for which the answer may be cached. A bit
- * that has been taken away does not come back during the mount. */
+ * that has been taken away does not come back during the mount. It never runs out of memory. */
 mode_t privacy_mask(struct privacy *privacy, double *seconds);
 /* The bits that the side files of an export leave, to be combined with those. */
 mode_t privacy_export_mask(const struct privacy *privacy, const struct node *node);

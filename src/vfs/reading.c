@@ -11,10 +11,11 @@
 static const char *const LISTED_ATTRIBUTES[] = {"user.dtype", "user.shape", "user.origin", NULL};
 
 /* Needs the lock. An inode that is not listed may have stood for another value, whose pages and size must go. */
-static void open_contents_locked(struct vfs *vfs, struct inode *inode, struct vfs_file *file)
+static void open_contents_locked(struct vfs *vfs, struct handle *handle, struct vfs_file *file)
 {
+    struct inode *inode = handle->inode;
     *file = (struct vfs_file){
-        .handle = handle_new_locked(vfs, inode),
+        .handle = handle,
         .direct_io = vfs->options->direct_io,
         .keeps_pages = inode->is_listed,
         .has_new_status = !inode->is_listed,
@@ -32,6 +33,7 @@ static void open_first(struct vfs *vfs, struct inode *inode, const char *path, s
     describe_node(vfs, path, node, &status);
     struct reader *contents = reader_open(node, path, !vfs->options->direct_io);
     lock_take(&vfs->lock);
+    struct handle *handle = handle_new_locked(vfs, inode);
     if (!inode->contents) {
         if (inode->version != version)
             inode_unlist_locked(vfs, inode);
@@ -39,7 +41,7 @@ static void open_first(struct vfs *vfs, struct inode *inode, const char *path, s
         inode->version = version;
         inode->status = status;
     }
-    open_contents_locked(vfs, inode, file);
+    open_contents_locked(vfs, handle, file);
     lock_release(&vfs->lock);
     reader_drop(contents);
 }
@@ -70,7 +72,7 @@ static int open_stored(struct vfs *vfs, struct inode *inode, const char *path, s
     bool needs_lookup = node.type != NODE_FILE || (inode->is_name_cached && inode->version != version);
     bool is_open = inode->contents;
     if (is_open && !needs_lookup)
-        open_contents_locked(vfs, inode, file);
+        open_contents_locked(vfs, handle_new_locked(vfs, inode), file);
     lock_release(&vfs->lock);
     if (!is_open && !needs_lookup)
         open_first(vfs, inode, path, &node, file);
@@ -101,6 +103,11 @@ static int read_draft(struct draft *draft, uint64_t offset, size_t length, reade
     return rc;
 }
 
+static void drop_reader(void *reader)
+{
+    reader_drop(reader);
+}
+
 int vfs_read(struct handle *handle, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
              struct error *err)
 {
@@ -108,9 +115,11 @@ int vfs_read(struct handle *handle, uint64_t offset, size_t length, reader_deliv
         return read_draft(handle->draft, offset, length, deliver, context, err);
     /* Once the bytes are delivered, the caller may close the file while this thread is still tidying up. */
     struct reader *reader = reader_hold(handle->reader);
+    unwind_push(drop_reader, reader);
     int rc = reader_read(reader, offset, length, deliver, context, err);
     if (rc < 0) /* The error of a tensor already has its path. */
         node_note(&reader->node, node_region(&reader->node) ? NULL : reader->path, err->text);
+    unwind_pop(drop_reader, reader);
     reader_drop(reader);
     return rc;
 }

@@ -5,7 +5,10 @@
  * inode of its own too (see vfs_open), so a writer never disturbs the size or the pages that readers see.
  *
  * `thread` is the id of the calling thread, or 0 if the daemon cannot see it. On failure, `err->code` is the errno
- * value for the caller. */
+ * value for the caller.
+ *
+ * Any call may run out of memory (see base/unwind.h), except vfs_forget, vfs_release, and vfs_read once it has
+ * delivered. The file system stays usable, but a draft that the call was working on is never stored. */
 #pragma once
 
 #include "tree/reader.h"

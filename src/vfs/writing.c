@@ -43,6 +43,7 @@ static void attach(struct vfs *vfs, struct inode *inode, int flags, pid_t thread
     handle->draft = inode->draft;
     handle->flags = flags;
     handle->opener = opener;
+    inode_hand_over(inode);
     lock_release(&vfs->lock);
     /* The page cache would only slow a writer down, but a mapping needs it. */
     *file = (struct vfs_file){.handle = handle, .direct_io = !is_mappable(flags), .needs_flush = true};
@@ -58,16 +59,16 @@ static struct inode *choose_draft(struct vfs *vfs, const char *path, int flags, 
             return listed;
         struct node node;
         if (edit_target(vfs->tree, path, &node, err) < 0) {
-            inode_unuse(vfs, listed);
+            inode_unuse(listed);
             return NULL;
         }
         struct draft *draft = draft_new(&node, path);
         lock_take(&vfs->lock);
-        if (map_get(&vfs->drafts, path) ==
-            listed) /* Otherwise another writer was quicker, and may have one to share. */
+        /* If another writer was quicker, it may have a draft to share. */
+        if (map_get(&vfs->drafts, path) == listed)
             made = inode_new_locked(vfs, path, draft);
         lock_release(&vfs->lock);
-        inode_unuse(vfs, listed);
+        inode_unuse(listed);
         if (made)
             return made;
         draft_free(draft);
@@ -96,7 +97,7 @@ static struct inode *draft_to_read(struct vfs *vfs, struct inode *reached, const
 {
     if (reached && !is_in_tree(vfs, path, 0))
         return reached;
-    inode_unuse(vfs, reached);
+    inode_unuse(reached);
     if (!thread)
         wait_for_unseen_writer(vfs, path);
     hint_cancel(vfs, thread, path);
@@ -113,10 +114,10 @@ static struct inode *draft_to_write(struct vfs *vfs, struct inode *reached, cons
     if (is_chosen && hint.kind == HINT_HEADER && hint.draft == reached)
         inode_list_locked(vfs, reached);
     lock_release(&vfs->lock);
-    hint_release(vfs, &hint);
+    hint_release(&hint);
     if (is_chosen)
         return reached;
-    inode_unuse(vfs, reached);
+    inode_unuse(reached);
     struct inode *chosen = choose_draft(vfs, path, flags, err);
     if (chosen) {
         hint_put(vfs, thread, path, (struct hint){.kind = HINT_REOPEN, .draft = chosen});
@@ -159,7 +160,7 @@ static struct inode *make_temporary_file(struct vfs *vfs, const char *path)
     struct inode *inode = inode_new_locked(vfs, path, draft);
     inode->is_temporary = true;
     LIST_INSERT_HEAD(&vfs->temporaries, inode, temporaries);
-    inode_use_locked(inode);
+    inode_hand_over(inode_use_locked(inode));
     lock_release(&vfs->lock);
     return inode;
 }
@@ -179,7 +180,7 @@ int vfs_create(struct vfs *vfs, struct inode *folder, const char *name, int flag
         attach(vfs, inode, flags, thread, file);
         enter_draft(vfs, inode, entry);
     }
-    hint_release(vfs, &hint);
+    hint_release(&hint);
     return inode ? 0 : -1;
 }
 
@@ -214,7 +215,7 @@ int vfs_truncate(struct vfs *vfs, struct inode *inode, struct handle *handle, ui
     if (!written)
         return keeps_size ? 0 : fail(err, EINVAL, "a value cannot be cut");
     int rc = draft_truncate(written->draft, size, err);
-    inode_unuse(vfs, written);
+    inode_unuse(written);
     return rc;
 }
 
@@ -262,11 +263,16 @@ int vfs_fsync(struct handle *handle, struct error *err)
     return handle->draft ? draft_commit(handle->draft, err) : 0;
 }
 
+static int commit_mapping(void *draft, struct error *err)
+{
+    return draft_commit(draft, err);
+}
+
 /* A mapping can outlive the last close, so its final pages are committed here. */
-void release_draft(struct vfs *vfs, struct handle *handle)
+void release_draft(struct handle *handle)
 {
     struct error noted;
     if (is_mappable(handle->flags) && !handle->is_handed_on && draft_state(handle->draft) == DRAFT_CHANGED)
-        draft_commit(handle->draft, &noted);
-    inode_unuse(vfs, handle->inode);
+        memory_guard(commit_mapping, handle->draft, &noted);
+    inode_unuse(inode_take_back(handle->inode));
 }

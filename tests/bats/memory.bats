@@ -24,6 +24,10 @@ fail_allocations() {
 	fail_allocations command export "$FSDP/ckpt" views/dim0=3/export/dcp out --threads 4
 }
 
+@test "out of memory in a mount fails one request, and the mount goes on" {
+	fail_allocations mount "$UNPRIMED/ckpt" optim/aux_head.bias/exp_avg.bin
+}
+
 @test "out of memory in prime leaves the overlay whole" {
 	fail_allocations prime "$UNPRIMED/ckpt"
 }

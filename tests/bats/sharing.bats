@@ -1,5 +1,5 @@
 #!/usr/bin/env bats
-# With allow_other, other users can read no more through the mount than they could without it.
+# Other users can read no more through a mount with allow_other, or in an export, than they could without it.
 
 load helpers
 
@@ -27,12 +27,17 @@ who_reads() {
 	echo "${who[*]:-nobody}"
 }
 
-# shares_with WHO [DIRECTLY]: exactly WHO can read a new mount. The same can read the checkpoint, unless DIRECTLY differs.
+# shares_with WHO [DIRECTLY]: exactly WHO can read a new mount or export. The same can read the checkpoint, unless DIRECTLY differs.
 shares_with() {
 	equal "$(who_reads ckpt/model.safetensors)" "${2:-$1}"
 	mount_at mnt ckpt -o allow_other
 	equal "$(who_reads mnt/model/w.npy), $(who_reads mnt/index.tsv)" "$1, $1"
 	ckptfs unmount mnt
+	ckptfs export ckpt export/state.pt out.pt
+	ckptfs export ckpt export/dcp out
+	ckptfs export --part 0/1 ckpt export/hf parts
+	equal "$(who_reads out.pt), $(who_reads out/.metadata), $(who_reads parts/config.json)" "$1, $1, $1"
+	rm -r out.pt out parts
 }
 
 # set_acl PATH GROUP OTHERS TAG ID PERMISSION: the tag of the one named entry is 2 for a user, and 8 for a group.
@@ -91,6 +96,29 @@ os.setxattr(sys.argv[1], "system.posix_acl_access", value)' "$@" || skip "this f
 	mount_at mnt ckpt -o allow_other
 	equal "$(who_reads mnt/export/hf/modeling_private.py)" nobody
 	equal "$(who_reads mnt/model/w.npy)" "member outsider"
+	ckptfs export ckpt export/hf hf
+	ckptfs export ckpt export/state.pt state.pt
+	equal "$(stat -c %a hf hf/modeling_private.py state.pt | xargs)" "700 600 644"
+}
+
+@test "a private folder that holds both a checkpoint and its export takes nothing from the export" {
+	chmod 700 .
+	ckptfs export ckpt export/hf hf
+	ckptfs export ckpt export/hf ../outside
+	equal "$(stat -c %a hf hf/config.json ../outside ../outside/config.json | xargs)" "755 644 700 600"
+}
+
+@test "an export is closed to a group that its folder gives it, and the export of a run to all that one step forbids" {
+	chmod 640 ckpt/model.safetensors
+	mkdir -m 2755 theirs
+	chgrp $STRANGER theirs
+	ckptfs export ckpt export/state.pt theirs/state.pt
+	equal "$(stat -c '%a %g' theirs/state.pt)" "600 $STRANGER"
+	forge 'for n in 1, 2: safetensors(f"run/step-{n}/model.safetensors", {"w": T([4])})'
+	chmod 600 run/step-2/model.safetensors
+	ckptfs export run step-1/model/w.npy open.npy
+	ckptfs export run . all
+	equal "$(stat -c %a open.npy all/step-2/model/w.npy | xargs)" "644 600"
 }
 
 @test "private --hf-assets stay private" {
@@ -98,7 +126,8 @@ os.setxattr(sys.argv[1], "system.posix_acl_access", value)' "$@" || skip "this f
 	echo '{}' >assets/config.json
 	mount_at mnt ckpt -o allow_other --hf-assets assets
 	cat mnt/export/hf/config.json
-	equal "$(who_reads mnt/export/hf/config.json)" nobody
+	ckptfs export --hf-assets assets ckpt export/hf hf
+	equal "$(who_reads mnt/export/hf/config.json), $(who_reads hf/config.json)" "nobody, nobody"
 }
 
 is_closed() {

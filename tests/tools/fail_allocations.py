@@ -118,6 +118,15 @@ def mount(checkpoint, state):
         with open(target, "wb", buffering=0) as file:
             file.write(struct.pack("<f", number) * count)
 
+    def rename(number):
+        temporary = target.with_name(f".tmp{number}")
+        temporary.write_bytes(struct.pack("<f", number) * count)
+        temporary.replace(target)
+
+    def patch(number):
+        with open(target, "r+b", buffering=0) as file:
+            file.write(struct.pack("<f", number) * count)
+
     def stored():
         result = run(["cat", checkpoint, state])
         assert result.returncode == 0, result
@@ -127,7 +136,7 @@ def mount(checkpoint, state):
     wanted = read(0)
     write(0)
     number = 0
-    for action in read, write:
+    for action in read, write, rename, patch:
         number += 1
         control[0] = NEVER
         action(number)
@@ -139,7 +148,7 @@ def mount(checkpoint, state):
             control[0] = n
             try:
                 assert action(number) in (wanted, None), n
-                allowed = (after,) if action is write else (before,)
+                allowed = (before,) if action is read else (after,)
             except OSError as error:
                 assert error.errno == errno.ENOMEM, (n, error)
                 refusals += 1
