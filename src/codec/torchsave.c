@@ -91,7 +91,7 @@ static int open_entry(struct torchsave *save, struct zip_entry *entry, struct wi
 static int open_zip(struct torchsave *save, bool salvage, struct error *err)
 {
     if (zip_open(&save->zip, save->window, err) < 0) {
-        if (!salvage)
+        if (!salvage || err->code == PAST_LIMIT)
             return -1;
         struct error ignored;
         sniff_explain(save->window, err);

@@ -124,7 +124,7 @@ int zip_open(struct zip *zip, struct window window, struct error *err)
     if (find_directory(window, &directory, err) < 0)
         return -1;
     if (directory.length > MAX_ZIP_DIRECTORY)
-        return fail_file(err, EFBIG, window.file->name, "its zip directory is past the limit of 512 MiB");
+        return fail_file(err, PAST_LIMIT, window.file->name, "its zip directory is past the limit of 512 MiB");
     uint8_t *bytes = xmalloc(directory.length);
     int rc = window_read(directory, 0, bytes, directory.length, err);
     if (rc == 0)

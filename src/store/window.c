@@ -79,8 +79,8 @@ int window_read_afresh(struct window window, uint64_t offset, void *bytes, size_
 int window_read_text(struct window window, struct buffer *text, struct error *err)
 {
     if (window.length > MAX_TEXT_BYTES)
-        return fail_file(err, EFBIG, window.file->name, "is larger than the limit of %" PRIu64 " MiB for a text file",
-                         MAX_TEXT_BYTES / MiB);
+        return fail_file(err, PAST_LIMIT, window.file->name,
+                         "is larger than the limit of %" PRIu64 " MiB for a text file", MAX_TEXT_BYTES / MiB);
     if (window_read(window, 0, buffer_extend(text, window.length), window.length, err) < 0)
         return -1;
     text_decode(text);

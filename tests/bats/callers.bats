@@ -213,11 +213,12 @@ need_namespaces() {
 	unshare --pid --fork "$CKPTFS" mount -f "$UNPRIMED/ckpt" mnt 3>&- &
 	local daemon=$! PREFIX=(into_state)
 	wait_until test -e mnt/index.tsv
-	for writer in cp 'rsync -I' 'move mv'; do
-		$writer twos.bin "mnt/$STATE.bin"
+	for words in cp 'rsync -I' 'move mv'; do
+		read -ra writer <<<"$words"
+		"${writer[@]}" twos.bin "mnt/$STATE.bin"
 		exec 5<"mnt/$STATE.bin"
-		$writer ones.bin "mnt/$STATE.bin"
-		fails $writer short.bin "mnt/$STATE.bin"
+		"${writer[@]}" ones.bin "mnt/$STATE.bin"
+		fails "${writer[@]}" short.bin "mnt/$STATE.bin"
 		cmp "mnt/$STATE.bin" ones.bin
 		cmp - twos.bin <&5
 		exec 5<&-

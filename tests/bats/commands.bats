@@ -83,6 +83,7 @@ load helpers
 }
 
 @test "an error goes to standard error alone" {
-	ckptfs ls absent >out 2>err || true
-	[[ ! -s out && -s err ]]
+	local status=0
+	ckptfs ls absent >out 2>err || status=$?
+	[[ $status == 2 && ! -s out && -s err ]]
 }

@@ -282,6 +282,6 @@ reads_capitals() {
 @test "ZeRO-3 without any optimizer file names those files" {
 	copy_case "$FIXTURES/deepspeed-zero3-subgroups"
 	rm ckpt/*/*optim_states.pt
-	output=$(ckptfs info ckpt 2>&1) || true
+	exits 0 ckptfs info ckpt
 	says 'optim_states.pt: all are missing'
 }

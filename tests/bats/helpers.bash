@@ -220,10 +220,9 @@ fails() {
 	output=$("$@" 2>&1) || status=$?
 	case $1 in
 	ls) expected=2 ;;
-	mountpoint) expected='1|32' ;;
-	rsync) expected='11|23' ;;
+	rsync) expected=23 ;;
 	esac
-	[[ $status =~ ^($expected)$ && -n $output ]] ||
+	[[ $status == "$expected" && -n $output ]] ||
 		fail "expected status $expected and a message, got $status, from: $*" "$output"
 }
 

@@ -17,6 +17,19 @@ refuses() {
 	never_says 'out of memory|allocate'
 }
 
+stops_beside_a_model() {
+	forge 'torch_save("ckpt/model.pt", {"a.weight": T([1])})'
+	python3 "$TOOLS/oversized.py" "$1" ckpt/optimizer.pt
+	for _ in first again; do
+		refused frugally ls ckpt
+		says optimizer.pt 'past the limit'
+	done
+}
+
+@test "one file past a limit stops the reading of the others, and is not indexed as damage" {
+	for_each stops_beside_a_model nesting stack expansion unpacked-pickle zip-directory axes key
+}
+
 @test "pickle: nesting" {
 	refuses nesting bad.pt 'limit of 100 levels'
 }
@@ -110,6 +123,9 @@ refuses() {
 
 @test "the length of a key" {
 	refuses key bad.pt 'limit of 4096 bytes'
+	forge 'torch_save("ckpt/model.pt", {"a.weight": T([1])}); dcp("ckpt/optimizer_0", {"k" * 5000: T([1])})'
+	refused frugally ls ckpt
+	says .metadata 'limit of 4096 bytes'
 }
 
 @test "a rank number in a file's name costs nothing" {

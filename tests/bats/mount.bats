@@ -42,7 +42,7 @@ options() {
 	says empty
 	refused ckptfs mount -o frobnicate "$FSDP/ckpt" mnt
 	says frobnicate
-	fails mountpoint mnt
+	exits 1 findmnt --mountpoint "$PWD/mnt"
 }
 
 @test "a bad mount point is refused" {

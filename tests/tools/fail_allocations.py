@@ -1,6 +1,6 @@
 """Makes the n-th allocation of ckptfs fail, for many n, and checks that the result is right or is an honest error.
 
-usage: fail_allocations.py command ARGUMENT...    runs a command; the index, the overlay and ./out start afresh each time
+usage: fail_allocations.py command ARGUMENT...    runs a command; the index, overlay and ./out start afresh each time
        fail_allocations.py prime CKPT             also checks that the overlay has all of the change or none
        fail_allocations.py mount CKPT STATE       reads and writes a mount, which must recover each time
 

@@ -311,8 +311,11 @@ static int read_tables(struct dcp *dcp, struct value root, struct error *err)
     /* planner_data goes first: it alone keeps the state dict's order. */
     for (size_t i = 0, known = value_length(paths); i < known + value_length(descriptions); i++) {
         const char *name = value_string(i < known ? value_key(paths, i) : value_key(descriptions, i - known));
-        if (!name || strlen(name) > MAX_KEY_BYTES)
-            return refuse(dcp, NULL, "is not text, or is past the limit of 4096 bytes", err);
+        if (!name)
+            return refuse(dcp, NULL, "is not text", err);
+        if (strlen(name) > MAX_KEY_BYTES)
+            return fail_file(err, PAST_LIMIT, dcp->metadata->name, "a key is past the limit of %d bytes",
+                             MAX_KEY_BYTES);
         if (saved_check_size(dcp->saved, 0, dcp->metadata->name, err) < 0)
             return -1;
         struct key *key = add_key(dcp, name, value_at(paths, i));
