@@ -19,6 +19,7 @@ core_sources = files(
   'model/builder.c', 'model/edit.c', 'model/entry.c', 'model/groups.c', 'model/model.c', 'model/optimizers.c',
   'model/pool.c', 'model/priming.c', 'model/states.c',
   'model/architecture.c', 'model/families.c', 'model/trained_form.c',
+  'model/masters.c', 'model/quantized.c',
   'format/claims.c', 'format/discover.c', 'format/format.c', 'format/placed.c',
   'format/run.c', 'format/safetensors_file.c', 'format/saved.c', 'format/unfold.c', 'format/unit.c',
   'format/filename.c', 'format/location.c', 'format/unlistable.c',
@@ -40,8 +41,9 @@ core_sources = files(
   'export/account.c', 'export/dcp.c', 'export/dcp_keys.c', 'export/dcp_metadata.c', 'export/export.c',
   'export/form.c', 'export/state_dict.c', 'export/torch_file.c', 'export/vfile.c',
   'export/universal.c',
-  'export/weights.c',
+  'export/hf.c', 'export/hf_assets.c', 'export/hf_config.c', 'export/safetensors.c',
   'audit/check.c', 'audit/compare.c', 'audit/diff.c', 'audit/measure.c', 'audit/sweep.c',
+  'audit/findings.c', 'audit/training.c',
   'tree/attributes.c', 'tree/checkpoint.c', 'tree/copy.c', 'tree/describe.c', 'tree/edit.c', 'tree/files.c',
   'tree/reader.c', 'tree/glob_set.c', 'tree/steps.c', 'tree/tree.c',
 )

@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <zlib.h>
 
@@ -35,21 +34,9 @@ struct checker {
     struct lock lock;
     struct findings *findings;
     VEC(struct bad_bytes) bad;
+    struct map with_crc; /* the files in which some CRC was compared, by name */
+    struct arena arena;
 };
-
-static void PRINTF_LIKE(3) report(struct checker *checker, struct finding finding, const char *format, ...)
-{
-    char text[1024];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
-    va_end(args);
-    lock_take(&checker->lock);
-    finding.text = arena_strdup(&checker->findings->arena, text);
-    finding.element = arena_strdup(&checker->findings->arena, finding.element);
-    vec_push(&checker->findings->list, finding);
-    lock_release(&checker->lock);
-}
 
 static struct finding about(const struct subject *subject, enum severity severity)
 {
@@ -93,14 +80,17 @@ static void check_zip(struct checker *checker, const struct packed *bytes, struc
     for (size_t i = 0; opened && i < zip.entries.count; i++) { /* what does not open has been reported by others */
         int rc = check_crc(&zip, &zip.entries.at[i], block, &packed, &err);
         if (rc < 0)
-            report(checker, finding, "%s", err.text);
+            findings_add(checker->findings, finding, "%s", err.text);
         else if (rc && finding.path)
-            report(checker, finding, "the stored CRC does not match (%s): some bit has changed since it was saved",
-                   zip.entries.at[i].name);
+            findings_add(checker->findings, finding,
+                         "the stored CRC does not match (%s): some bit has changed since it was saved",
+                         zip.entries.at[i].name);
         lock_take(&checker->lock);
+        if (zip.entries.at[i].crc)
+            map_put(&checker->with_crc, bytes->window.file->name, checker);
         if (rc > 0 && !finding.path)
-            vec_push(&checker->bad, (struct bad_bytes){packed.window, arena_strdup(&checker->findings->arena,
-                                                                                   zip.entries.at[i].name)});
+            vec_push(&checker->bad,
+                     (struct bad_bytes){packed.window, arena_strdup(&checker->arena, zip.entries.at[i].name)});
         lock_release(&checker->lock);
     }
     zip_close(&zip);
@@ -194,7 +184,7 @@ static int check_piece(void *context, size_t index, size_t worker, struct error 
         box_locate(&box, piece->flat_start, at);
         struct shape_text element = ints_text(at, box.ndim);
         finding.element = element.text;
-        report(checker, finding, "%s", err->text);
+        findings_add(checker->findings, finding, "%s", err->text);
     } else if (piece->source.kind == SOURCE_ITEM) {
         check_zip(checker, &(struct packed){piece->source.window, piece->source.packing, piece->source.most},
                   about(subject, PROBLEM_DAMAGE), block);
@@ -206,8 +196,8 @@ static int check_piece(void *context, size_t index, size_t worker, struct error 
         box_locate(&box, piece->flat_start + tally.first[oddity], at);
         struct shape_text element = ints_text(at, box.ndim);
         finding.element = element.text;
-        report(checker, finding, "%" PRId64 " %s %s", tally.count[oddity],
-               tally.count[oddity] == 1 ? "element is" : "elements, from this one on, are", ODDITY_NAMES[oddity]);
+        findings_add(checker->findings, finding, "%" PRId64 " %s %s", tally.count[oddity],
+                     tally.count[oddity] == 1 ? "element is" : "elements, from this one on, are", ODDITY_NAMES[oddity]);
     }
     tensor_release(&part);
     arena_free(&arena);
@@ -222,8 +212,8 @@ static void check_tail(struct checker *checker, struct file *file, char *block)
     struct error err;
     if (whole.length > TAIL_BYTES && window_read(whole, whole.length - TAIL_BYTES, block, TAIL_BYTES, &err) == 0 &&
         !*block && memcmp(block, block + 1, TAIL_BYTES - 1) == 0)
-        report(checker, about_file(file, PROBLEM_NOTE),
-               "ends in zeros; unless its last tensor is zero, its copy or save did not finish");
+        findings_add(checker->findings, about_file(file, PROBLEM_NOTE),
+                     "ends in zeros; unless its last tensor is zero, its copy or save did not finish");
 }
 
 static int check_file(void *context, size_t index, size_t worker, struct error *unused)
@@ -251,8 +241,7 @@ static void blame_bad_bytes(struct checker *checker)
 {
     struct map named = {0};
     vec_each (bad, &checker->bad)
-        map_put_in(&named, bad->window.file, arena_format(&checker->findings->arena, "%" PRIu64, bad->window.offset),
-                   bad);
+        map_put_in(&named, bad->window.file, arena_format(&checker->arena, "%" PRIu64, bad->window.offset), bad);
     for (size_t i = 0; checker->bad.count && i < checker->subjects.count; i++) {
         const struct subject *subject = &checker->subjects.at[i];
         char offset[24];
@@ -260,17 +249,18 @@ static void blame_bad_bytes(struct checker *checker)
                  piece_file(subject->piece) ? subject->piece->source.window.offset : 0);
         struct bad_bytes *bad = map_get_in(&named, piece_file(subject->piece), offset);
         if (bad) {
-            report(checker, about(subject, PROBLEM_DAMAGE),
-                   "the stored CRC does not match (%s): some bit of the storage that holds it has changed since it was "
-                   "saved",
-                   bad->name);
+            findings_add(
+                checker->findings, about(subject, PROBLEM_DAMAGE),
+                "the stored CRC does not match (%s): some bit of the storage that holds it has changed since it was "
+                "saved",
+                bad->name);
             bad->window.length = 0;
         }
     }
     vec_each (bad, &checker->bad)
         if (bad->window.length)
-            report(checker, about_file(bad->window.file, PROBLEM_DAMAGE),
-                   "the stored CRC does not match (%s): some bit has changed since it was saved", bad->name);
+            findings_add(checker->findings, about_file(bad->window.file, PROBLEM_DAMAGE),
+                         "the stored CRC does not match (%s): some bit has changed since it was saved", bad->name);
     map_free(&named);
 }
 
@@ -287,7 +277,7 @@ static void list_subjects(struct checker *checker)
             continue;
         map_put_in(&seen, entry->tensor, "", entry);
         if (tensor_pieces(entry->tensor, &err) < 0)
-            report(checker, (struct finding){PROBLEM_DAMAGE, entry->path, .rank = -1}, "%s", err.text);
+            findings_add(checker->findings, (struct finding){PROBLEM_DAMAGE, entry->path, .rank = -1}, "%s", err.text);
         vec_each (piece, &entry->tensor->pieces) {
             int64_t count = piece_count(piece, entry->tensor->shape.ndim);
             checker->progress->total += (uint64_t)count * dtype_size(entry->tensor->dtype);
@@ -297,16 +287,6 @@ static void list_subjects(struct checker *checker)
     }
     map_free(&seen);
     vec_free(&entries);
-}
-
-static int compare_findings(const void *left, const void *right)
-{
-    const struct finding *a = left, *b = right;
-    int order = compare_i64(b->severity, a->severity);
-    order = order ? order : text_compare_natural(a->path ? a->path : "", b->path ? b->path : "");
-    order = order ? order : compare_i64(a->rank, b->rank);
-    order = order ? order : text_compare_natural(a->element ? a->element : "", b->element ? b->element : "");
-    return order ? order : text_compare_natural(a->text, b->text);
 }
 
 struct known_problems {
@@ -324,14 +304,14 @@ static void add_known_problem(void *context, const struct problem *problem)
         problem->file ? map_get(&checker->model->from->files->files_by_name, problem->file) : NULL;
     struct finding finding = {
         .severity = problem->severity,
-        .path = arena_strdup(&checker->findings->arena, problem->path),
-        .file = file ? arena_strdup(&checker->findings->arena, problem->file) : NULL,
+        .path = problem->path,
+        .file = file ? problem->file : NULL,
         .rank = -1,
     };
     if (problem->file && !file) /* The file column names only files that the checkpoint uses. */
-        report(checker, finding, "%s: %s", problem->file, problem->text);
+        findings_add(checker->findings, finding, "%s: %s", problem->file, problem->text);
     else
-        report(checker, finding, "%s", problem->text);
+        findings_add(checker->findings, finding, "%s", problem->text);
 }
 
 /* Adds what indexing found, unless the scan has said the same with more detail. */
@@ -345,7 +325,25 @@ static void add_known_problems(struct checker *checker)
     map_free(&known.damaged_paths);
 }
 
-void check_model(const struct model *model, struct findings *findings, struct progress *progress)
+static void record_coverage(const struct checker *checker, struct coverage *coverage)
+{
+    struct map listed = {0};
+    vec_each (subject, &checker->subjects) {
+        const struct file *file = piece_file(subject->piece);
+        const struct tensor *tensor = subject->entry->tensor;
+        coverage->tensors += subject == checker->subjects.at || subject->entry != subject[-1].entry;
+        coverage->bytes += (uint64_t)piece_count(subject->piece, tensor->shape.ndim) * dtype_size(tensor->dtype);
+        if (!file || map_get(&checker->with_crc, file->name) || map_get(&listed, file->name))
+            continue;
+        map_put(&listed, file->name, file);
+        vec_push(&coverage->files_without_crc, file->name);
+    }
+    coverage->files_with_crc = checker->with_crc.count;
+    map_free(&listed);
+}
+
+void check_contents(const struct model *model, struct findings *findings, struct coverage *coverage,
+                    struct progress *progress)
 {
     struct checker checker = {.model = model, .progress = progress, .findings = findings};
     struct error unused;
@@ -355,15 +353,11 @@ void check_model(const struct model *model, struct findings *findings, struct pr
     storage_for(model->from->files->files.count + model->from->keys.count, check_file, &checker, &unused);
     blame_bad_bytes(&checker);
     add_known_problems(&checker);
-    vec_sort(&findings->list, compare_findings);
+    record_coverage(&checker, coverage);
+    map_free(&checker.with_crc);
+    arena_free(&checker.arena);
     vec_free(&checker.subjects);
     vec_free(&checker.bad);
     scratch_free(&checker.scratch);
     lock_destroy(&checker.lock);
-}
-
-void findings_free(struct findings *findings)
-{
-    vec_free(&findings->list);
-    arena_free(&findings->arena);
 }

@@ -1,21 +1,23 @@
-/* Reads all that was saved, piece by piece, and says what is wrong with it and where. */
+/* Says what is wrong with a checkpoint, and where. The model must be the saved one, with its missing states listed. */
 #pragma once
 
+#include "audit/findings.h"
 #include "base/threads.h"
 #include "model/model.h"
 
-struct finding {
-    enum severity severity;
-    const char *path, *element, *file; /* each NULL where it does not apply */
-    int rank;                          /* or -1 */
-    const char *text;
+/* What a check has looked at, and what it could not. */
+struct coverage {
+    size_t tensors, masters;
+    uint64_t bytes;
+    size_t files_with_crc;
+    strings files_without_crc; /* whose tensors have no checksum; the caller frees the list */
 };
 
-struct findings {
-    VEC(struct finding) list; /* failures first, in natural order */
-    struct arena arena;
-};
-
-/* The model must be one that no edit has touched. */
-void check_model(const struct model *model, struct findings *findings, struct progress *progress);
-void findings_free(struct findings *findings);
+/* check.c: reads all that was saved, piece by piece. */
+void check_contents(const struct model *model, struct findings *findings, struct coverage *coverage,
+                    struct progress *progress);
+/* training.c: compares every master with its weight, and the optimizer's steps with the trainer's. */
+void check_training(const struct model *model, struct findings *findings, struct coverage *coverage,
+                    struct progress *progress);
+/* training.c: finds the parts that a trainer needs in order to resume, and that are absent. */
+void check_resumable(const struct model *model, struct findings *findings);

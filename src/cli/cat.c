@@ -40,6 +40,8 @@ static int run(struct invocation *call, struct error *err)
         rc = write_out(reader, err);
         for (size_t i = 0; rc == 0 && node_is_export(&reader->node) && i < node_export(&reader->node)->notes.count; i++)
             say("%s: %s", path, node_export(&reader->node)->notes.at[i]);
+        if (rc == 0 && node_is_export(&reader->node))
+            say_view_notes(&reader->node);
         reader_drop(reader);
     }
     node_release(&node);

@@ -19,6 +19,7 @@ enum {
     TAKES_DIFF = 64,
     TAKES_VIEW = 128,
     TAKES_CAT = 256,
+    TAKES_CHECK = 512,
 };
 
 struct invocation {
@@ -27,7 +28,7 @@ struct invocation {
     struct settings settings;
     struct mount_options mount;
     const char *like, *as, *sort, *part;
-    bool json, foreground, missing, tree, link, all, dry_run, help;
+    bool json, foreground, missing, tree, resumable, link, all, dry_run, help;
     int64_t top;
     double rtol, atol;
     json_t *group_options;

@@ -187,10 +187,11 @@ static const struct option_row {
     {"--set", "OPTION=JSON", TAKES_PRIME, "an option of the group that is made for a checkpoint without an optimizer",
      parse_set},
     {"--dry-run", NULL, TAKES_PRIME, "show what would be primed, and change nothing", FIELD(dry_run)},
-    {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT,
+    {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
      "prime or export even where the resume will not be exact", FIELD(settings.overlay.inexact)},
     {"--sort", "COLUMN", TAKES_STATS, "largest first; smallest first for min, and natural order for text", FIELD(sort)},
     {"--top", "N", TAKES_STATS, "only the first N rows", parse_top},
+    {"--resumable", NULL, TAKES_CHECK, "also fail if a part that the trainer needs is absent", FIELD(resumable)},
     {"--rtol", "X", TAKES_DIFF, "relative tolerance, as in torch.allclose (default 0)", parse_rtol},
     {"--atol", "X", TAKES_DIFF, "absolute tolerance (default 0)", parse_atol},
 

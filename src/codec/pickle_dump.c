@@ -10,10 +10,16 @@
 
 enum { FIRST_SLOT = 256, LONGEST_LONG1 = 255 }; /* The slots below are pickle_remember's. */
 
-/* What torch.load(weights_only=True) may call in every release from 2.4 on. Later releases add bytes, bytearray, set
- * and complex. */
-static const char *const SAFE_CALLS[] = {"collections.OrderedDict", "collections.Counter", "torch.Size", "torch.device",
-                                         "torch.serialization._get_layout"};
+/* What torch.load(weights_only=True) may call in every release from 2.6 on, where it became the default. */
+static const char *const SAFE_CALLS[] = {"__builtin__.bytearray",
+                                         "__builtin__.complex",
+                                         "__builtin__.set",
+                                         "collections.OrderedDict",
+                                         "collections.Counter",
+                                         "torch.Size",
+                                         "torch.device",
+                                         "torch.serialization._get_layout",
+                                         "torch._tensor._rebuild_from_type_v2"};
 
 /* What else those releases let a pickle name, each after "torch.". */
 static const char *const SAFE_NAMES[] = {
@@ -51,7 +57,13 @@ static const char *const SAFE_NAMES[] = {
     "per_channel_affine_float_qparams",
     "Tensor",
     "nn.parameter.Parameter",
+    "_utils._rebuild_wrapper_subclass",
 };
+
+/* Importing torchao's optimizers adds these to what may be named. */
+static const char *const STATE_CLASSES[] = {"torchao.optim.subclass_8bit.OptimState8bit",
+                                            "torchao.optim.subclass_4bit.OptimState4bit",
+                                            "torchao.optim.subclass_fp8.OptimStateFp8"};
 
 /* A call from write_reference must not take the slots of the call that is waiting for it. */
 static _Thread_local uint32_t next_slot = FIRST_SLOT;
@@ -75,7 +87,7 @@ static void refuse(struct dumper *dumper, const char *why)
 
 static void needs_free_unpickler(struct dumper *dumper, const char *what)
 {
-    if (dumper->unpickler == UNPICKLER_WEIGHTS_ONLY)
+    if (dumper->unpickler != UNPICKLER_FREE)
         refuse(dumper, what);
 }
 
@@ -132,7 +144,7 @@ static void dump_text(struct dumper *dumper, const char *text, size_t length)
 static void dump_bytes(struct dumper *dumper, const char *bytes, size_t length)
 {
     struct buffer text = {0};
-    needs_free_unpickler(dumper, "bytes");
+
     for (size_t i = 0; i < length; i++)
         append_code_point(&text, (uint8_t)bytes[i]);
     pickle_global(dumper->out, "_codecs", "encode");
@@ -173,6 +185,13 @@ static bool is_among(const char *name, const char *const *names, size_t count)
     return false;
 }
 
+static bool is_safe_name(const char *name, enum unpickler unpickler)
+{
+    return is_among(name, SAFE_CALLS, COUNT_OF(SAFE_CALLS)) ||
+           is_among(text_after(name, "torch."), SAFE_NAMES, COUNT_OF(SAFE_NAMES)) ||
+           (unpickler == UNPICKLER_OF_OPTIMIZER && is_among(name, STATE_CLASSES, COUNT_OF(STATE_CLASSES)));
+}
+
 /* A name is the only text that goes in without a count, so a line end in it would start an opcode. */
 static bool is_writable_name(const char *name, size_t length, size_t module_length)
 {
@@ -193,8 +212,7 @@ static void dump_global(struct dumper *dumper, struct value global)
         return;
     }
     const char *outermost = name + module_length + 1, *nested = strchrnul(outermost, '.');
-    if (*nested || (!is_among(name, SAFE_CALLS, COUNT_OF(SAFE_CALLS)) &&
-                    !is_among(text_after(name, "torch."), SAFE_NAMES, COUNT_OF(SAFE_NAMES))))
+    if (*nested || !is_safe_name(name, dumper->unpickler))
         needs_free_unpickler(dumper, name);
     for (const char *dot = nested; *dot; dot = strchrnul(dot + 1, '.'))
         pickle_global(dumper->out, "__builtin__", "getattr");
@@ -306,7 +324,7 @@ static void dump(struct dumper *dumper, struct value value, int depth)
         refuse(dumper, kind == VALUE_ABSENT ? "a value that is lost" : "values nested more than 1,000 deep");
     if (dumper->obstacle)
         return;
-    if (number.numpy ? dumper->unpickler == UNPICKLER_WEIGHTS_ONLY : number.kind && kind != VALUE_BIGINT) {
+    if (number.numpy ? dumper->unpickler != UNPICKLER_FREE : number.kind && kind != VALUE_BIGINT) {
         dump_number(dumper, number);
     } else if (value.ref == REF_NONE || value.ref == REF_EMPTY_TUPLE) {
         pickle_op(dumper->out, kind == VALUE_NONE ? OP_NONE : OP_EMPTY_TUPLE);

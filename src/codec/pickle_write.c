@@ -79,34 +79,3 @@ void pickle_close_dict(struct buffer *out)
 {
     pickle_op(out, OP_SETITEMS);
 }
-
-void pickle_json(struct buffer *out, const json_t *value, bool tuples)
-{
-    const char *key;
-    const json_t *member;
-    size_t index;
-    double real;
-    if (json_is_integer(value)) {
-        pickle_int(out, json_integer_value(value));
-    } else if (json_to_number(value, &real)) {
-        pickle_float(out, real);
-    } else if (json_is_string(value)) {
-        pickle_string(out, json_string_value(value));
-    } else if (json_is_array(value)) {
-        if (!tuples)
-            pickle_op(out, OP_EMPTY_LIST);
-        pickle_op(out, OP_MARK);
-        json_array_foreach (value, index, member)
-            pickle_json(out, member, tuples);
-        pickle_op(out, tuples ? OP_TUPLE : OP_APPENDS);
-    } else if (json_is_object(value)) {
-        pickle_open_dict(out);
-        json_object_foreach ((json_t *)value, key, member) {
-            pickle_string(out, key);
-            pickle_json(out, member, tuples);
-        }
-        pickle_close_dict(out);
-    } else {
-        pickle_op(out, json_is_true(value) ? OP_NEWTRUE : json_is_false(value) ? OP_NEWFALSE : OP_NONE);
-    }
-}

@@ -2,7 +2,7 @@
  * strings are counted, and a class whose name could end a line is refused. */
 #pragma once
 
-#include "base/json.h"
+#include "base/buffer.h"
 #include "base/shape.h"
 #include "codec/pickle.h"
 #include "codec/pickle_opcodes.h"
@@ -23,11 +23,13 @@ void pickle_recall(struct buffer *out, uint8_t slot);
 void pickle_open_dict(struct buffer *out);
 void pickle_close_dict(struct buffer *out);
 
-/* Arrays become tuples if `tuples`, else lists. */
-void pickle_json(struct buffer *out, const json_t *value, bool tuples);
-
-/* Who will load the pickle: torch.load(weights_only=True) of any release from 2.4 on, or Python's own unpickler. */
-enum unpickler { UNPICKLER_WEIGHTS_ONLY, UNPICKLER_FREE };
+/* Who will load the pickle. */
+enum unpickler {
+    UNPICKLER_WEIGHTS_ONLY, /* torch.load(weights_only=True) of any release from 2.6 on */
+    /* The same, in a process that has made the optimizer, whose library has then allowed the classes of its states. */
+    UNPICKLER_OF_OPTIMIZER,
+    UNPICKLER_FREE, /* Python's own */
+};
 
 /* Returns NULL if pickle_value can write the value for that unpickler. Otherwise it returns a few words, such as the
  * name of a class, which are static or borrowed from the heap. NumPy scalars are no obstacle: for weights_only they are

@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "codec/pickle_json.h"
 #include "export/exporter.h"
+#include "model/masters.h"
 
 enum { LONGEST_NOTE = 1024 };
 
@@ -162,11 +163,72 @@ static void refuse_if_lost(struct export *export)
                   problems_first(from->problems, &export->arena));
 }
 
+static void account_for_masters(struct export *export)
+{
+    const struct model *model = export->model;
+    struct error stale;
+
+    if (export->kind->masters == MASTERS_AS_WEIGHTS && masters_check_sample(model, &stale) < 0)
+        export_refuse_inexact(export, "%s", stale.text);
+    if (export->kind->masters == MASTERS_AS_STATES && model->master_count && !export->has_source_layout)
+        export_note(export,
+                    "carries %zu masters as the state `fp32`. A plain torch optimizer keeps such a state and never "
+                    "updates it; for one, export from the view weights=master,skip=optim*fp32",
+                    model->master_count);
+}
+
+struct attached {
+    const struct export *export;
+    struct tally left_out;
+};
+
+static void count_if_left_out(void *context, const char *path)
+{
+    struct attached *attached = context;
+    const struct entry *entry = referent_of(attached->export->model, path);
+    if (entry && entry->role == ROLE_EXTRA && !map_get(&attached->export->accounted, entry->root_path))
+        count(&attached->left_out, entry->path);
+}
+
+/* Some of what belongs to a parameter is no tensor, and so lies under extra/. */
+static void account_for_attached(struct export *export)
+{
+    struct attached attached = {.export = export};
+
+    unsigned holds = export->kind->holds;
+    model_each_param(param, export->model)
+    {
+        if (holds == HOLDS_WEIGHTS)
+            value_each_reference(param->extra_state, count_if_left_out, &attached);
+        if (holds == HOLDS_OPTIMIZER && param->state_count)
+            value_each_reference(param->nested_states, count_if_left_out, &attached);
+    }
+    if (attached.left_out.count && !export->unwritable.count)
+        export_note(export, "does not carry %zu values that belong to a module or a parameter, such as %s",
+                    attached.left_out.count, attached.left_out.first);
+}
+
+/* Only optimizer.pt makes a tensor subclass again. The other exports have its parts, or nothing of it. */
+static void note_not_dense(struct export *export)
+{
+    const struct traits *traits = &export->model->from->traits;
+    const char *first = export->kind->holds & HOLDS_WEIGHTS ? traits->not_dense_weight : NULL;
+    if (!first && export->kind->holds & HOLDS_OPTIMIZER && export->kind->plan != plan_optimizer)
+        first = traits->not_dense_state;
+    if (first && export->kind->forgives_lacks && !export->model->is_filtered)
+        export_refuse_inexact(export, "%s is not a dense tensor, so its loader would start it afresh", first);
+    else if (first)
+        export_note(export, "has only the parts, if anything, of what was not saved as a dense tensor, such as %s",
+                    first);
+}
+
 void export_account(struct export *export)
 {
     struct remainder remainder = {0};
     find_remainder(export, &remainder);
     refuse_if_lost(export);
+    account_for_masters(export);
+    account_for_attached(export);
     if (export->unwritable.count)
         export_note(export,
                     "cannot give %zu values the form that they were saved in, such as %s, since they hold Python "
@@ -175,6 +237,7 @@ void export_account(struct export *export)
     if (remainder.tensors.count)
         export_note(export, "leaves out %zu tensors that have no place in it, such as %s", remainder.tensors.count,
                     remainder.tensors.first);
+    note_not_dense(export);
     note_extras(export, &remainder);
     if (remainder.missing.count)
         export_note(export, "lacks %zu missing states, such as %s; `ckptfs prime` makes them", remainder.missing.count,

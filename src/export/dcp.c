@@ -266,22 +266,37 @@ static void add_companions(struct export *export)
     map_free(&taken);
 }
 
-/* Accelerate loads each of its folders by itself; the one at the top loads them all. */
+/* A rank reads metadata of its own only where there is no .metadata. An added rank repeats one that was saved. */
+static void add_metadata_in(struct export *export, const char *folder, const char *listed)
+{
+    const struct dcp_plan *plan = export->plan;
+    if (!plan->owners)
+        export_add(export, in_folder(export, "dcp", in_folder(export, folder, ".metadata")), dcp_build_metadata, listed)
+            ->completes = true;
+    for (int64_t rank = 0; plan->owners && rank < max_i64(plan->owners, export->view->spec.ranks); rank++) {
+        const char *name = arena_format(&export->arena, "__%lld.metadata", (long long)rank);
+        struct export_file *file =
+            export_add(export, in_folder(export, "dcp", in_folder(export, folder, name)), dcp_build_metadata, listed);
+        file->first = (size_t)(rank % plan->owners) + 1;
+        file->completes = true;
+    }
+}
+
+/* Accelerate loads each of its folders by itself; the metadata at the top loads them all. */
 static void add_metadata(struct export *export, const struct dcp_plan *plan)
 {
     struct map folders = {0}, keys = {0};
     bool distinct = true;
     vec_each (key, &plan->keys) {
+        const struct out_key *same = map_get(&keys, key->key);
         if (*key->folder && !map_get(&folders, key->folder))
-            export_add(export, arena_format(&export->arena, "dcp/%s/.metadata", key->folder), dcp_build_metadata,
-                       key->folder)
-                ->completes = true;
-        distinct &= !map_get(&keys, key->key);
+            add_metadata_in(export, key->folder, key->folder);
+        distinct &= !same || text_is(same->folder, key->folder);
         map_put(&folders, key->folder, key);
         map_put(&keys, key->key, key);
     }
     if (distinct)
-        export_add(export, "dcp/.metadata", dcp_build_metadata, NULL)->completes = true;
+        add_metadata_in(export, "", NULL);
     map_free(&folders);
     map_free(&keys);
 }
@@ -315,6 +330,7 @@ void plan_dcp(struct export *export)
 {
     struct dcp_plan *plan = export->plan = arena_new(&export->arena, struct dcp_plan);
     arena_defer(&export->arena, free_plan, plan);
+    export->has_source_layout = export->model->from->keys.count && !export->options->like;
     dcp_choose_keys(export, plan);
     plan->keeps_files = can_keep_files(export);
     bool too_many = is_past_limit(export);
@@ -328,7 +344,7 @@ void plan_dcp(struct export *export)
     }
     add_originals(export, plan);
     lay_out(export, plan);
-    if (export->model->from->keys.count && !export->options->like)
+    if (export->has_source_layout)
         add_companions(export);
     add_metadata(export, plan);
 }

@@ -11,6 +11,7 @@ struct out_key {
     bool as_number;
     struct value value;
     const struct packed *bytes;
+    int64_t owner;      /* the rank whose own value this is, counted from 1; 0 for a key of all ranks */
     struct shape shape; /* of a tensor as exported */
     size_t first_chunk, chunk_count;
 };
@@ -30,8 +31,9 @@ struct dcp_plan {
     VEC(struct chunk) chunks; /* by key */
     struct chunk **by_file;   /* those that are written anew */
     bool keeps_files;
+    int64_t owners; /* how many ranks have values of their own, and so metadata of their own; often 0 */
 };
 
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan);
-/* The subject is the folder whose keys it lists, or NULL for all. */
+/* The subject is the folder whose keys it lists, or NULL for all. `first` is the owner whose keys it lists too. */
 void dcp_build_metadata(const struct export *export, const struct export_file *file, struct vfile *out);

@@ -1,5 +1,6 @@
 /* Chooses the keys of the dcp/ export. They follow a template: the --like checkpoint, else a source that was itself
  * saved under flat keys, else `model.*` and `optimizer.*`. dcp.load unpickles its items freely. */
+#include "base/checked.h"
 #include "codec/pickle_json.h"
 #include "export/dcp.h"
 
@@ -334,7 +335,7 @@ static void add_other_items(struct chooser *chooser, bool keeps_groups)
     const struct model *model = chooser->model;
     vec_each (known, &model->from->keys) {
         const struct entry *entry = known->path ? model_follow(model, known->path) : NULL;
-        if ((known->path && (!entry || entry->role != ROLE_EXTRA)) ||
+        if (known->rank != NONE || (known->path && (!entry || entry->role != ROLE_EXTRA)) ||
             (!keeps_groups && use_of(chooser, known) != USE_OTHER))
             continue;
         struct out_key key = repeat_key(known);
@@ -350,8 +351,62 @@ static void add_other_items(struct chooser *chooser, bool keeps_groups)
         add(chooser, key);
     }
     for (size_t i = 0; model->from->keys.count && i < model->extras.count; i++)
-        if (model_extra_at(model, (int64_t)i))
+        if (model_extra_at(model, (int64_t)i) &&
+            (model_extra_at(model, (int64_t)i)->has_flat_key || chooser->export->has_source_layout))
             export_carry(chooser->export, model_extra_at(model, (int64_t)i));
+}
+
+/* A value that the overlay has replaced is the same for all ranks. So is one of which the view has dropped the ranks'.
+ */
+static void add_rank_value(struct chooser *chooser, const struct flat_key *known, struct map *shared)
+{
+    const struct entry *own = known->path ? model_follow(chooser->model, known->path) : NULL;
+    struct out_key *common = map_get(shared, full_name(chooser, known->folder, known->key)), key = repeat_key(known);
+    if (common ? (common->entry && common->entry->changed_ns) || (known->path && !own) : !own)
+        return;
+    key.owner = known->rank + 1;
+    key.entry = known->bytes.window.file ? NULL : own;
+    key.bytes = known->bytes.window.file ? &known->bytes : NULL;
+    if (!key.bytes && !(own && own->tensor))
+        return;
+    if (common)
+        common->owner = NONE;
+    chooser->plan->owners = max_i64(chooser->plan->owners, key.owner);
+    vec_push(&chooser->plan->keys, key);
+}
+
+/* Where each rank saved a value of its own under one key, each must load its own again. */
+static void add_rank_values(struct chooser *chooser)
+{
+    struct export *export = chooser->export;
+    const struct provenance *from = chooser->model->from;
+    struct dcp_plan *plan = chooser->plan;
+    if (!from->keys.count || from->keys.at[from->keys.count - 1].rank == NONE)
+        return;
+    if (export->options->like || chooser->model->is_renamed) {
+        export_refuse_inexact(
+            export, "each rank saved its own value of %s, and under other keys all ranks would load the first rank's",
+            from->keys.at[from->keys.count - 1].key);
+        return;
+    }
+    struct out_key *common = arena_copy(&export->arena, plan->keys.at, plan->keys.count * sizeof *common);
+    size_t count = plan->keys.count, kept = 0;
+    struct map shared = {0};
+    for (size_t i = 0; i < count; i++)
+        map_put(&shared, full_name(chooser, common[i].folder, common[i].key), &common[i]);
+    vec_each (known, &from->keys)
+        if (known->rank != NONE)
+            add_rank_value(chooser, known, &shared);
+    for (size_t i = 0; i < plan->keys.count; i++)
+        if (i >= count || common[i].owner != NONE)
+            plan->keys.at[kept++] = plan->keys.at[i];
+    plan->keys.count = kept;
+    map_free(&shared);
+    if (plan->owners)
+        export_note(export,
+                    "has metadata for each of %lld ranks, since they saved different values. For more ranks, use the "
+                    "view dim0=N: an added rank then repeats the values of a saved one",
+                    (long long)max_i64(plan->owners, export->view->spec.ranks));
 }
 
 static bool can_keep_groups(struct chooser *chooser)
@@ -383,7 +438,8 @@ static void read_template(struct chooser *chooser)
         vec_push(&chooser->optimizers, (struct saved_optimizer){.container = below_name(chooser, parent, "optimizer")});
     }
     for (size_t i = 0; from && i < from->keys.count; i++)
-        if (from->keys.at[i].path)
+        if (from->keys.at[i].path && from->keys.at[i].rank == NONE)
+
             map_put(&chooser->template_keys, from->keys.at[i].path, &from->keys.at[i]);
 }
 
@@ -429,6 +485,7 @@ void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
     if (!keeps_groups && model_has_optimizer(model))
         add_groups(&chooser, like && !model->groups.count ? like : model);
     add_other_items(&chooser, keeps_groups);
+    add_rank_values(&chooser);
     if (plan->keys.count > MAX_ITEMS)
         export_refuse(export, "it would be past the limit of 4 Mi keys; use a view that leaves some out");
     if (like)

@@ -166,10 +166,10 @@ void dcp_build_metadata(const struct export *export, const struct export_file *f
         pickle_op(out, OP_EMPTY_DICT);
         vec_each (key, &plan->keys) {
             const struct chunk *chunks = key->chunk_count ? &plan->chunks.at[key->first_chunk] : NULL;
-            if (folder && !text_is(key->folder, folder))
+            if ((folder && !text_is(key->folder, folder)) || (key->owner && key->owner != (int64_t)file->first))
                 continue;
             for (size_t i = 0; table == 2 && i < key->chunk_count; i++)
-                write_storage(out, &chunks[i], (int64_t)i, folder ? strlen(folder) + 1 : 0);
+                write_storage(out, &chunks[i], (int64_t)i, folder && *folder ? strlen(folder) + 1 : 0);
             if (table == 2)
                 continue;
             pickle_string(out, key->key);

@@ -1,19 +1,25 @@
 #include "export/exporter.h"
 
 const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT] = {
-    {.name = "dcp", .is_folder = true, .holds = HOLDS_ALL, .plan = plan_dcp},
-    {.name = "hf", .is_folder = true, .holds = HOLDS_WEIGHTS, .plan = plan_hf},
+    {.name = "dcp", .is_folder = true, .holds = HOLDS_ALL, .masters = MASTERS_AS_STATES, .plan = plan_dcp},
+    {.name = "hf", .is_folder = true, .holds = HOLDS_WEIGHTS, .forgives_lacks = true, .plan = plan_hf},
     {.name = "model.safetensors", .holds = HOLDS_WEIGHTS, .plan = plan_model_safetensors},
     {.name = "optim.safetensors",
      .holds = HOLDS_OPTIMIZER,
      .obstacle = obstacle_to_optim_safetensors,
      .plan = plan_optim_safetensors},
-    {.name = "optimizer.pt", .holds = HOLDS_OPTIMIZER, .obstacle = obstacle_to_optimizer, .plan = plan_optimizer},
-    {.name = "state.pt", .holds = HOLDS_ALL, .plan = plan_state},
+    {.name = "optimizer.pt",
+     .holds = HOLDS_OPTIMIZER,
+     .obstacle = obstacle_to_optimizer,
+     .masters = MASTERS_AS_STATES,
+     .plan = plan_optimizer},
+    {.name = "state.pt", .holds = HOLDS_ALL, .masters = MASTERS_AS_STATES, .plan = plan_state},
     {.name = "universal",
      .is_folder = true,
      .holds = HOLDS_ALL,
      .obstacle = obstacle_to_universal,
+     .masters = MASTERS_AS_WEIGHTS,
+     .forgives_lacks = true,
      .plan = plan_universal},
 };
 
@@ -93,9 +99,11 @@ static void build_text(const struct export *export, const struct export_file *fi
     buffer_puts(&out->bytes, file->subject);
 }
 
-void export_add_text(struct export *export, const char *name, const char *text)
+struct export_file *export_add_text(struct export *export, const char *name, const char *text)
 {
-    export_add(export, name, build_text, arena_strdup(&export->arena, text))->completes = true;
+    struct export_file *file = export_add(export, name, build_text, arena_strdup(&export->arena, text));
+    file->completes = true;
+    return file;
 }
 
 static void build_copy(const struct export *export, const struct export_file *file, struct vfile *out)

@@ -29,6 +29,10 @@ struct export_kind {
     const char *name;
     bool is_folder;
     unsigned holds;
+    /* What its loader does with `fp32` states. */
+    enum { MASTERS_UNUSED, MASTERS_AS_STATES, MASTERS_AS_WEIGHTS } masters;
+    bool
+        forgives_lacks; /* its loader goes on with a freshly initialized weight in place of one that it does not find */
     /* Says why a model that has something of `holds` still cannot have this export, or gives NULL. It may be NULL. */
     const char *(*obstacle)(const struct model *model);
     void (*plan)(struct export *export);
@@ -51,10 +55,11 @@ struct export
     const struct model *model; /* of the view */
     const struct export_options *options;
     VEC(struct export_file *) files;
-    struct path_tree tree; /* of a folder: its files, by their names within it */
-    strings notes;         /* what it lacks, and what else its user must know */
-    const char *refusal;   /* why it would be wrong to load it, or NULL */
-    strings side_files;    /* the paths of the files that it reads besides the checkpoint's */
+    struct path_tree tree;  /* of a folder: its files, by their names within it */
+    strings notes;          /* what it lacks, and what else its user must know */
+    const char *refusal;    /* why it would be wrong to load it, or NULL */
+    bool has_source_layout; /* it is meant for the very trainer that saved the checkpoint */
+    strings side_files;     /* the paths of the files that it reads besides the checkpoint's */
 
     void *plan;              /* the kind's own */
     struct pickle *values;   /* a heap for the values that the plan makes */

@@ -9,7 +9,7 @@
 /* export.c: adding files. */
 typedef void file_builder(const struct export *export, const struct export_file *file, struct vfile *out);
 struct export_file *export_add(struct export *export, const char *name, file_builder *build, const void *subject);
-void export_add_text(struct export *export, const char *name, const char *text);
+struct export_file *export_add_text(struct export *export, const char *name, const char *text);
 /* Adds a torch.save of a value that export_carry_value() has accepted. */
 void export_add_value(struct export *export, const char *name, struct value value, enum unpickler unpickler);
 /* Adds a copy of a file; `is_original` if that is one of the checkpoint's. */

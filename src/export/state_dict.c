@@ -56,7 +56,7 @@ static struct value optimizer_value(struct export *export, bool by_position)
         const struct param *param = members.all.at[i];
         if (param->state_count && !(by_position && param->group == NONE))
             put(heap, states, by_position ? value_new_int(heap, (int64_t)i) : value_new_string(heap, param->fqn),
-                states_value(export, param, UNPICKLER_WEIGHTS_ONLY));
+                states_value(export, param, by_position ? UNPICKLER_OF_OPTIMIZER : UNPICKLER_WEIGHTS_ONLY));
         for (size_t k = 0; by_position && param->group == NONE && k < param->state_count; k++)
             export_leave_out(export, param->states[k], ", which is in no group and so has no position");
     }
@@ -172,5 +172,5 @@ const char *obstacle_to_optimizer(const struct model *model)
 
 void plan_optimizer(struct export *export)
 {
-    export_add_value(export, "optimizer.pt", optimizer_value(export, true), UNPICKLER_WEIGHTS_ONLY);
+    export_add_value(export, "optimizer.pt", optimizer_value(export, true), UNPICKLER_OF_OPTIMIZER);
 }

@@ -8,6 +8,7 @@
 // clang-format off
 #define PROVENANCE_FIELDS(F) \
     F(format, traits.format) F(world_size, traits.world_size) F(ranks, traits.ranks) \
+    F(not_dense_weight, traits.not_dense_weight) F(not_dense_state, traits.not_dense_state) \
     F(lost_weights, traits.lost_weights) F(lost_states, traits.lost_states) F(order_known, traits.order_known) \
     F(shares_step, traits.shares_step) F(counts_in_ints, traits.counts_in_ints) \
     F(assets_in_parent, traits.assets_in_parent) F(named_by, traits.named_by) \
@@ -17,16 +18,18 @@
     F(folder, container.folder) F(steps, container.steps) F(key_style, keys) F(groups_style, groups) F(by_id, by_id)
 #define KEY_FIELDS(F) \
     F(folder, folder) F(name, key) F(steps, steps) F(path, path) F(file, bytes.window.file) \
-    F(start, bytes.window.offset) F(length, bytes.window.length) F(packing, bytes.packing) F(most, bytes.most)
+    F(start, bytes.window.offset) F(length, bytes.window.length) F(packing, bytes.packing) F(most, bytes.most) \
+    F(rank, rank)
 #define GROUP_FIELDS(F) \
     F(options, options) F(tensor_options, tensor_options) F(optimizer, optimizer)
 #define PARAM_FIELDS(F) \
     F(fqn, fqn) F(former_fqn, former_fqn) F(param_group, group) F(position, position) F(is_listed, is_listed) \
-    F(optimizer, optimizer) F(saved_name, saved_name) F(nested_states, nested_states) F(extra_state, extra_state)
+    F(optimizer, optimizer) F(saved_name, saved_name) F(nested_states, nested_states) F(extra_state, extra_state) \
+   
 #define ENTRY_FIELDS(F) \
     F(path, path) F(role, role) F(param, number) F(fqn, fqn) F(state, state) F(stored, tensor) F(value, value) \
     F(named_by, named_by) F(saved_key, saved_key) F(tied_to, tied_to) F(is_master, is_master) \
-    F(is_number, is_number) F(topic, topic)
+    F(is_number, is_number) F(topic, topic) F(has_flat_key, has_flat_key) F(former_path, former_path)
 // clang-format on
 
 struct field {

@@ -5,6 +5,8 @@
 #include "base/checked.h"
 #include "codec/pickle_build.h"
 #include "model/builder.h"
+#include "model/masters.h"
+#include "model/quantized.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
 
@@ -17,6 +19,7 @@ struct editor {
     bool borrows;     /* its records point into the base */
     bool names_moved; /* some record was renamed or dropped */
     bool replans, replans_all;
+    struct quantization quantization; /* during a cast */
 };
 
 /* Edits of every parameter. */
@@ -93,9 +96,9 @@ static bool keeps_param(const struct edit *edit, const struct param *before, con
     if (before->weight || before->state_count)
         return after->missing_count > 0;
     struct arena arena = {0};
-    bool is_extra_state = value_kind(before->extra_state) != VALUE_ABSENT;
-    bool kept = filter_keeps(edit, is_extra_state ? path_of_weight(&arena, before->fqn)
-                                                  : path_of_state(&arena, before->fqn, NULL));
+    bool is_of_model = value_kind(before->extra_state) != VALUE_ABSENT;
+    bool kept = filter_keeps(edit, is_of_model ? path_of_weight(&arena, before->fqn)
+                                               : path_of_state(&arena, before->fqn, NULL));
     arena_free(&arena);
     return kept;
 }
@@ -207,18 +210,36 @@ static int apply_rename(struct editor *editor, const struct edit *edit, struct e
 
 static const struct entry *cast_entry(struct editor *editor, const struct edit *edit, const struct entry *entry)
 {
+    struct arena *arena = editor->builder.arena;
+    const struct quantized *rule = entry->is_master ? NULL : quantization_of(&editor->quantization, entry);
     bool is_single = entry->state && (entry->tensor->shape.ndim == 0 || entry->form == FORM_SCALAR);
+    if (rule && rule->action != QUANTIZED_SCALE)
+        return rule->action == QUANTIZED_KEEP ? entry : NULL;
     if (is_single || !dtype_is_float(entry->tensor->dtype) || entry->tensor->dtype == edit->dtype)
         return entry;
     struct entry *copy = builder_copy_entry(&editor->builder, entry);
-    copy->tensor = tensor_cast(editor->builder.arena, entry->tensor, edit->dtype);
+    copy->tensor = rule ? tensor_scaled(arena, entry->tensor, tensor_reshape(arena, rule->scales, &rule->scales_shape),
+                                        rule->block, edit->dtype)
+                        : tensor_cast(arena, entry->tensor, edit->dtype);
     return copy;
 }
 
+/* The scales are looked for in the base, so that they apply even if a filter has kept only the codes. */
 static int apply_cast(struct editor *editor, const struct edit *edit, struct error *err)
 {
     (void)err;
+    struct model *model = editor->builder.model;
+    struct quantization *quantization = &editor->quantization;
+    quantization_find(quantization, editor->builder.base, edit->dtype);
     edit_all_entries(editor, edit, cast_entry);
+    model->scaled_count = quantization->scaled_count;
+    model->quantized_count = quantization->kept_count;
+    if (editor->notes && quantization->kept_count)
+        problems_add(editor->notes, PROBLEM_NOTE,
+                     "dtype=%s leaves %zu tensors as they were stored, such as %s, since they are quantized codes or "
+                     "the scales of those",
+                     dtype_name(edit->dtype), quantization->kept_count, quantization->first_kept);
+    quantization_free(quantization);
     return 0;
 }
 
@@ -248,7 +269,9 @@ static const struct entry *master_entry(struct editor *editor, const struct edit
 
 static int apply_masters(struct editor *editor, const struct edit *edit, struct error *err)
 {
-    (void)err;
+    if (!edit->trusts_masters && masters_check_sample(editor->builder.model, err) < 0)
+        return fail(err, ENOENT, "%s; --inexact takes the masters all the same",
+                    arena_strdup(editor->builder.arena, err->text));
     edit_all_entries(editor, edit, master_entry);
     return 0;
 }

@@ -7,9 +7,9 @@
 
 enum edit_kind {
     /* These act on every parameter, and borrow from the model that they are applied to. */
-    EDIT_FILTER,  /* keeps the entries that match `only`, if that has a glob, and do not match `skip` */
-    EDIT_RENAME,  /* replaces a prefix of the FQNs; the first renaming that matches counts */
-    EDIT_CAST,    /* casts the floating-point weights and states, but for single values */
+    EDIT_FILTER, /* keeps the entries that match `only`, if that has a glob, and do not match `skip` */
+    EDIT_RENAME, /* replaces a prefix of the FQNs; the first renaming that matches counts */
+    EDIT_CAST,   /* casts the floating-point weights and states, but for single values; float8 codes get their scales */
     EDIT_MASTERS, /* gives each weight the values of its master */
 
     /* These take a time that does not depend on the number of parameters. They cannot follow those above. */
@@ -59,6 +59,7 @@ struct edit {
             size_t count;
         } renamings;
         enum dtype dtype;
+        bool trusts_masters; /* EDIT_MASTERS otherwise fails if a sample shows one to be stale */
         const struct change *change;
         const json_t *groups; /* as param_groups.json shows them; NULL brings back the saved ones */
         const struct optimizer_kind *optimizer;

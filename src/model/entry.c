@@ -23,6 +23,12 @@ void entries_sort(entry_list *list)
     vec_sort(list, compare_paths);
 }
 
+bool entry_is_called(const struct entry *entry, const char *name)
+{
+    return text_is(text_last(entry->path, '/'), name) ||
+           (entry->former_path && text_is(text_last(entry->former_path, '/'), name));
+}
+
 const char *entry_origin_name(const struct entry *entry)
 {
     static const char *const names[] = {"saved", "primed", "written", "partial", "missing"};

@@ -22,11 +22,12 @@ enum topic { TOPIC_OTHER, TOPIC_SCHEDULER, TOPIC_RNG, TOPIC_DATA_POSITION, TOPIC
 struct entry {
     struct pool *pool;
     enum role role;
-    int64_t number;        /* the place of its parameter in the model; for an extra, its own place */
-    const char *path;      /* without a suffix */
-    const char *root_path; /* its path before any view renamed it; references and model_follow() use this */
-    const char *fqn;       /* "#<id>" where the parameter has no name; for an extra, the saved key */
-    const char *state;     /* the state's name, for ROLE_STATE */
+    int64_t number;          /* the place of its parameter in the model; for an extra, its own place */
+    const char *path;        /* without a suffix */
+    const char *root_path;   /* its path before any view renamed it; references and model_follow() use this */
+    const char *former_path; /* the path that an earlier release gave it, under which it still opens; or NULL */
+    const char *fqn;         /* "#<id>" where the parameter has no name; for an extra, the saved key */
+    const char *state;       /* the state's name, for ROLE_STATE */
 
     struct tensor *tensor;    /* NULL for an extra that is a plain value */
     struct value value;       /* that plain value */
@@ -41,6 +42,7 @@ struct entry {
     enum named_by named_by;
     enum topic topic;
     const char *saved_key;
+    bool has_flat_key; /* it was saved under a flat key, alone or within a larger item */
     int64_t shards;
 
     /* These are set if the overlay has changed it. */
@@ -53,6 +55,8 @@ typedef VEC(const struct entry *) entry_list;
 
 /* Whether it is a tensor that can be read: not a plain value, and not a missing state. */
 bool entry_is_present(const struct entry *entry);
+/* Whether its path, or its former one, ends in this component. */
+bool entry_is_called(const struct entry *entry, const char *name);
 const char *entry_origin_name(const struct entry *entry);
 const char *named_by_name(enum named_by named_by);
 /* Sorts by path, in natural order. */

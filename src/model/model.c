@@ -48,6 +48,8 @@ const char *builder_index_names(struct builder *builder)
         if (!extra)
             continue;
         map_put(&names->extras, extra->path, extra);
+        if (extra->former_path)
+            map_put(&names->extras, extra->former_path, extra);
         path_tree_add(&names->tree, text_after(extra->path, "extra/"), extra);
     }
     buffer_free(&scratch);
@@ -88,10 +90,9 @@ static const struct entry *find_by(const struct model *model, const struct names
 {
     const char *weight = text_after(path, "model/"), *folder = text_after(path, "optim/");
     const char *slash = folder ? strchr(folder, '/') : NULL;
-    if (weight) {
-        const struct param *param = current_param(model, named_in_path(names, weight));
-        return param ? param->weight : NULL;
-    }
+    const struct param *owner = weight ? current_param(model, named_in_path(names, weight)) : NULL;
+    if (owner)
+        return owner->weight;
     if (!slash) {
         const struct entry *extra = map_get(&names->extras, path);
         return extra ? model_extra_at(model, extra->number) : NULL;
@@ -100,7 +101,7 @@ static const struct entry *find_by(const struct model *model, const struct names
     const struct param *param = current_param(model, named_in_path(names, name));
     free(name);
     for (size_t i = 0; param && i < param->state_count + param->missing_count; i++)
-        if (text_is(strrchr(param->states[i]->path, '/'), slash))
+        if (entry_is_called(param->states[i], slash + 1))
             return param->states[i];
     return NULL;
 }

@@ -74,6 +74,8 @@ struct model {
 
     /* What a view has done. */
     bool is_filtered, is_renamed, lacks_groups;
+    size_t scaled_count;    /* float8 weights whose scales a cast has applied */
+    size_t quantized_count; /* codes and scales that a cast has left as they were */
 
     /* What priming goes by. */
     const struct optimizer_kind *chosen; /* by --optimizer, or NULL */

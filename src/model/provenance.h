@@ -9,14 +9,16 @@
 /* What exports and priming ask about a checkpoint. The format's name is only ever shown. */
 struct traits {
     const char *format;
-    int64_t world_size;     /* 0 if nothing records it */
-    int64_t ranks;          /* past the highest rank that wrote a piece */
-    bool lost_weights;      /* damage has cost weights that the tree cannot even list */
-    bool lost_states;       /* the same for optimizer states */
-    bool order_known;       /* the groups list the parameters in the order of one optimizer */
-    bool shares_step;       /* one step count serves a whole group */
-    bool counts_in_ints;    /* its trainer's optimizers keep their steps as Python ints */
-    bool assets_in_parent;  /* config.json and the tokenizer may lie in the folder above */
+    int64_t world_size;    /* 0 if nothing records it */
+    int64_t ranks;         /* past the highest rank that wrote a piece */
+    bool lost_weights;     /* damage has cost weights that the tree cannot even list */
+    bool lost_states;      /* the same for optimizer states */
+    bool order_known;      /* the groups list the parameters in the order of one optimizer */
+    bool shares_step;      /* one step count serves a whole group */
+    bool counts_in_ints;   /* its trainer's optimizers keep their steps as Python ints */
+    bool assets_in_parent; /* config.json and the tokenizer may lie in the folder above */
+    /* The first weight and the first state that were saved as no dense tensor, each as "name (kind)"; or NULL. */
+    const char *not_dense_weight, *not_dense_state;
     enum named_by named_by; /* of the parameters in the groups */
 };
 
@@ -51,6 +53,7 @@ struct flat_key {
     struct value steps;  /* a tuple of the names and positions that were joined; absent if they were not saved */
     const char *path;    /* of the entry that it became, or NULL */
     struct packed bytes; /* the serialized item; it has no file if the key is a tensor's */
+    int64_t rank;        /* NONE, unless this is one rank's own value of a key on which the ranks differ */
 };
 
 struct provenance {

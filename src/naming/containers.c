@@ -99,7 +99,7 @@ static const char *key_of(struct search *search, const struct item *item, const 
 static bool holds_weights(const struct item *item, bool nested)
 {
     item_each (child, item)
-        if (((child->tensor || child->lost) && !is_optimizer_key(child->name)) ||
+        if (((child->tensor || child->lost || child->in_parts) && !is_optimizer_key(child->name)) ||
             (nested && holds_weights(child, true)))
             return true;
     return false;
@@ -108,7 +108,7 @@ static bool holds_weights(const struct item *item, bool nested)
 static bool holds_fqns(const struct item *item)
 {
     item_each (child, item)
-        if (child->tensor && !is_optimizer_key(child->name) &&
+        if ((child->tensor || child->in_parts) && !is_optimizer_key(child->name) &&
             (strchr(child->name, '.') || text_is(child->name, "weight")))
             return true;
     return false;

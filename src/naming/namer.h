@@ -47,6 +47,7 @@ struct namer {
     VEC(struct weight) weights;
     struct map weights_by_saved_name, weights_by_fqn, owners;
     VEC(struct optimizer) optimizers;
+    const char *not_dense_weight, *not_dense_state; /* as in struct traits */
     bool lost_model, lost_optimizer;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "codec/pickle_build.h"
+#include "format/module.h"
 #include "model/groups.h"
 #include "naming/namer.h"
 
@@ -19,7 +20,7 @@ static void collect_weights(struct namer *namer, struct item *container)
 {
     bool direct = false;
     item_each (item, container)
-        direct |= item->tensor || item->lost;
+        direct |= item->tensor || item->lost || item->in_parts;
     item_each (item, container) {
         struct buffer name = {0};
         if (!container->parent && is_optimizer_key(item->name) && namer->optimizers.count)
@@ -28,6 +29,9 @@ static void collect_weights(struct namer *namer, struct item *container)
             collect_weights(namer, item);
         namer->lost_model |= item->lost && !strstr(item->name, "_extra_state");
         item_dotted(item, namer->model, &name);
+        if (item->not_dense && !namer->not_dense_weight)
+            namer->not_dense_weight =
+                arena_format(&namer->saved->arena, "%s (%s)", buffer_text(&name), item->not_dense);
         if (item->tensor && !map_get(&namer->weights_by_saved_name, buffer_text(&name))) {
             vec_push(&namer->weights, (struct weight){item, arena_strdup(&namer->saved->arena, name.data)});
             map_put(&namer->weights_by_saved_name, namer->weights.at[namer->weights.count - 1].saved_name, item);
@@ -108,6 +112,8 @@ static void place(struct placer *placer, struct item *item, struct entry entry)
     entry.saved_key = saved_key_of(arena, item);
     entry.fqn = entry.fqn ? entry.fqn : *entry.saved_key ? entry.saved_key : item->name;
     entry.topic = entry.role == ROLE_EXTRA ? topic_of(&entry) : TOPIC_OTHER;
+    for (const struct item *above = item; above && placer->namer->saved->dcp_keys.count; above = above->parent)
+        entry.has_flat_key |= above->key != NULL;
     item->path = entry.path;
     map_put(&placer->paths, entry.path, item);
     vec_push(&placer->parts->entries, entry);
@@ -127,6 +133,25 @@ static struct tensor *tensor_of_number(struct saved *saved, struct value value)
     return tensor;
 }
 
+/* Release 0.1 named a part of a tensor subclass after its place in the pickle. */
+static const char *former_state_path(struct arena *arena, const char *fqn, const struct saved_state *state)
+{
+    const struct item *item = state->item;
+    if (!item->parent->in_parts)
+        return NULL;
+    int stem = (int)(strlen(state->name) - strlen(item->name));
+    return path_of_state(arena, fqn, arena_format(arena, "%.*s$args.3.%s", stem, state->name, item->name));
+}
+
+/* Release 0.1 took a pickled module's non-persistent buffers for weights. */
+static const char *former_extra_path(struct namer *namer, const struct item *item)
+{
+    bool is_buffer = item->parent && item->parent->parent && item->parent->parent == namer->model &&
+                     text_is(item->parent->name, MODULE_ATTRIBUTES);
+    const char *fqn = is_buffer ? shorten_like_weights(namer, item->name) : NULL;
+    return fqn ? path_of_weight(&namer->saved->arena, fqn) : NULL;
+}
+
 static void place_owner(struct placer *placer, const struct optimizer *optimizer, const struct owner *owner)
 {
     struct saved *saved = placer->namer->saved;
@@ -143,6 +168,7 @@ static void place_owner(struct placer *placer, const struct optimizer *optimizer
         struct tensor *tensor = state->item->tensor ? state->item->tensor : tensor_of_number(saved, state->item->value);
         place(placer, state->item,
               (struct entry){.path = path_of_state(&saved->arena, owner->fqn, state->name),
+                             .former_path = former_state_path(&saved->arena, owner->fqn, state),
                              .role = ROLE_STATE,
                              .number = param->number,
                              .fqn = owner->fqn,
@@ -189,6 +215,7 @@ static void place_extras(struct placer *placer, struct item *item, struct buffer
         path_add_name(path, item->parent ? item->name : *item->name ? text_last(item->name, '/') : "value");
         place(placer, item,
               (struct entry){.path = arena_strdup(arena, buffer_text(path)),
+                             .former_path = former_extra_path(placer->namer, item),
                              .role = ROLE_EXTRA,
                              .tensor = item->tensor,
                              .value = item->tensor ? (struct value){0} : item->value,
@@ -305,6 +332,8 @@ static void record_provenance(struct namer *namer, struct model_parts *parts)
         .format = saved->format,
         .world_size = saved->world_size,
         .ranks = max_i64(saved->world_size, 1),
+        .not_dense_weight = namer->not_dense_weight,
+        .not_dense_state = namer->not_dense_state,
         .lost_weights = namer->lost_model,
         .lost_states = namer->lost_optimizer,
         .order_known = !saved->order_unreliable && from->optimizers.count == 1 && parts->groups.count,
@@ -326,7 +355,15 @@ static void record_provenance(struct namer *namer, struct model_parts *parts)
                                                 .key = key->key,
                                                 .steps = key->steps,
                                                 .path = key->item->path == IN_GROUPS ? NULL : key->item->path,
-                                                .bytes = key->bytes});
+                                                .bytes = key->bytes,
+                                                .rank = NONE});
+    vec_each (own, &saved->dcp_rank_keys) {
+        struct flat_key key = from->keys.at[own->key];
+        key.path = own->item->path;
+        key.bytes = own->bytes;
+        key.rank = own->rank;
+        vec_push(&from->keys, key);
+    }
 }
 
 static void place_all(struct namer *namer, struct model_parts *parts)

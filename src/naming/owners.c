@@ -170,6 +170,9 @@ static bool add_members(struct namer *namer, struct optimizer *optimizer)
 static void add_state(struct namer *namer, struct owner *owner, const char *name, struct item *item)
 {
     namer->lost_optimizer |= item->lost;
+    if (item->not_dense && !namer->not_dense_state)
+        namer->not_dense_state =
+            arena_format(&namer->saved->arena, "%s of %s (%s)", name, owner->saved_name, item->not_dense);
     double number;
     if (item->tensor || value_number(item->value, &number))
         vec_push(&owner->states, (struct saved_state){name, item});

@@ -205,8 +205,10 @@ struct subtree *subtree_of_view(struct subtree *root, const char *name, struct e
         return known;
     struct spec spec = {0};
     struct view *view = NULL;
-    if (parse_name(checkpoint->settings, name, &spec, err) == 0)
+    if (parse_name(checkpoint->settings, name, &spec, err) == 0) {
+        spec.trusts_masters = checkpoint->settings->overlay.inexact;
         view = view_make(spec.saved ? overlay_base(checkpoint->overlay) : root->version, &spec, err);
+    }
     spec_free(&spec);
     return view ? keep_subtree(checkpoint, new_subtree(checkpoint, root->version, name, view)) : NULL;
 }

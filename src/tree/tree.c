@@ -131,15 +131,16 @@ static const struct entry *entry_in(const struct node *folder, const char *stem)
 {
     const struct model *model = node_model(folder);
     if (folder->kind == KIND_WEIGHTS) {
-        const struct param *param = model_param_in_path(model, stem);
-        return param ? param->weight : NULL;
+        char path[sizeof "model/" + NAME_MAX];
+        snprintf(path, sizeof path, "model/%s", stem);
+        return model_find(model, path);
     }
     if (folder->kind == KIND_EXTRAS) {
         const struct path_node *file = path_tree_file(model_extras(model), folder->place, stem);
         return file ? model_extra_at(model, ((const struct entry *)file->thing)->number) : NULL;
     }
     for (size_t i = 0; i < folder->param->state_count + folder->param->missing_count; i++)
-        if (text_is(text_last(folder->param->states[i]->path, '/'), stem))
+        if (entry_is_called(folder->param->states[i], stem))
             return folder->param->states[i];
     return NULL;
 }

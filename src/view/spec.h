@@ -23,7 +23,7 @@ struct spec {
     bool saved;
     VEC(struct split) splits;
     enum dtype dtype;
-    bool masters;
+    bool masters, trusts_masters; /* the second comes from --inexact, and is no term */
     strings only, skip;
     VEC(struct renaming) renamings;
     struct arena arena;

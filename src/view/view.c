@@ -11,7 +11,7 @@ static const struct model *apply_terms(const struct model *base, const struct sp
         bool is_wanted;
         struct edit edit;
     } terms[] = {
-        {spec->masters, {.kind = EDIT_MASTERS}},
+        {spec->masters, {.kind = EDIT_MASTERS, .trusts_masters = spec->trusts_masters}},
         {spec->only.count || spec->skip.count, {.kind = EDIT_FILTER, .filter = {&spec->only, &spec->skip}}},
         {spec->dtype != DT_NONE, {.kind = EDIT_CAST, .dtype = spec->dtype}},
         {spec->renamings.count > 0, {.kind = EDIT_RENAME, .renamings = {spec->renamings.at, spec->renamings.count}}},

@@ -28,6 +28,12 @@ round_trip() {
 		kind=${path##*/} options=()
 		[[ -s optim.tsv || $kind != optim* ]] || continue
 		echo "$kind"
+		# These loaders would start afresh what was saved in parts.
+		if [[ $1:$kind == *torchao-adamw8bit:universal || $1:$kind == *torchao-int8:@(hf|universal) ]]; then
+			refused ckptfs export "$source" "export/$kind" out
+			says 'not a dense tensor'
+			continue
+		fi
 		# A DCP keeps its keys, and so any integer ids.
 		[[ $kind != dcp || ! -e $source/.metadata ]] || options=("${NAMES[@]}")
 		mount_at "$kind" "$path" "${options[@]}"

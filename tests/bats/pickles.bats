@@ -79,6 +79,30 @@ torch_save("a.pt", {"a.bias": T([1]), "a.weight": weight, "b.weight": weight})'
 		"model/a.bias model/a.weight.impl.data model/a.weight.impl.scale model/b.weight.impl.data model/b.weight.impl.scale"
 }
 
+@test "subclass: an export makes it again, says that it has only parts, or is refused" {
+	exits 0 ckptfs export "$FIXTURES/torch-torchao-adamw8bit/ckpt" export/optimizer.pt optimizer.pt
+	never_says 'cannot give|only the parts'
+	ckptfs ls optimizer.pt | grep -F exp_avg_sq.codes
+	grep -qa OptimState8bit optimizer.pt
+	copy_case "$FIXTURES/torch-torchao-int8"
+	echo '{}' >ckpt/config.json
+	exits 0 ckptfs export ckpt export/model.safetensors model.safetensors
+	says 'only the parts' Int8Tensor
+	refused ckptfs export ckpt export/hf hf
+	says Int8Tensor inexact
+}
+
+@test "paths of release 0.1 still open, and are not listed" {
+	mount_case "$FIXTURES/torch-torchao-adamw8bit"
+	cmp "mnt/optim/0.weight/exp_avg.\$args.3.codes.bin" mnt/optim/0.weight/exp_avg.codes.bin
+	silent find mnt/optim -name '*args*'
+	forge 'buffers = {"_buffers": {"table": T([2])}, "_non_persistent_buffers_set": {"table"}}
+torch_save("a.pt", instance("m", "Net", _parameters={"weight": T([1])}, _modules={}, **buffers))'
+	mount_at module a.pt
+	equal "$(numbers f4 <module/model/table.bin)" "0 1"
+	silent find module/model -name 'table*'
+}
+
 reads_tar() {
 	forge "$TAR"'tar("a.nemo", {"d" * 150 + "/config": b"{}", "huge.ckpt": weights}, format=tarfile.'"$1"'_FORMAT)'
 	equal "$(values a.nemo model/a.weight)" "0 1 2"

@@ -1,4 +1,5 @@
 /* The pickle parser on pickles spelt out by hand, and on what our writer makes. */
+#include "codec/pickle_build.h"
 #include "codec/pickle_json.h"
 #include "codec/pickle_walk.h"
 #include "codec/pickle_write.h"
@@ -172,7 +173,9 @@ static void check_round_trip(json_t *value, bool tuples, bool prefixes)
 {
     struct buffer bytes = {0};
     pickle_begin(&bytes);
-    pickle_json(&bytes, value, tuples);
+    struct pickle *heap = pickle_new();
+    pickle_value(&bytes, value_from_json(heap, value, tuples), UNPICKLER_WEIGHTS_ONLY, NULL, NULL);
+    pickle_free(heap);
     pickle_op(&bytes, OP_STOP);
     struct pickle *pickle = parse(bytes.data, bytes.length);
     CHECK(pickle);

@@ -24,7 +24,7 @@ static const struct sample {
      "'1'"},
     {BYTES("C\1"
            "1."),
-     "b'1'", "bytes"},
+     "b'1'"},
     {BYTES("I9007199254740992\n."), "9007199254740992"},
     {BYTES("I9007199254740993\n."), "9007199254740993"},
     {BYTES("\x8a\x09\1\0\0\0\0\0\0\0\1."), "int(1.8446744073709552e+19)"},
@@ -35,11 +35,11 @@ static const struct sample {
     {BYTES("K\1\x85."), "(1,)"},
     {BYTES("]K\1a."), "[1]"},
     {BYTES("ctorch\nSize\nK\1\x85\x85R."), "torch.Size([1])"},
-    {BYTES("\x8f(K\1\x90."), "set([1])", "__builtin__.set"},
+    {BYTES("\x8f(K\1\x90."), "set([1])"},
     {BYTES("(K\1\x91."), "frozenset([1])", "__builtin__.frozenset"},
     {BYTES("\x96\1\0\0\0\0\0\0\0"
            "1."),
-     "bytearray(b'1')", "__builtin__.bytearray"},
+     "bytearray(b'1')"},
     {BYTES("}K\1K\2s."), "{1: 2}"},
     {BYTES("}V1\nK\2s."), "{'1': 2}"},
     {BYTES(ORDERED "K\1K\2s."), "OrderedDict({1: 2})"},

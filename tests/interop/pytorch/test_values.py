@@ -24,6 +24,9 @@ PLAIN = {
     "text": "Infinity",
     "infinity": math.inf,
     "bytes": b"\x00\xff",
+    "set": {1, 2},
+    "bytearray": bytearray(b"a\xff"),
+    "complex": 1 + 2j,
     "size": torch.Size([2, 3]),
     "ordered": OrderedDict(b=1, a=2),
 }
