@@ -33,7 +33,7 @@ core_sources = files(
   'format/deepspeed/names.c', 'format/deepspeed/optimizers.c', 'format/deepspeed/patterns.c',
   'format/deepspeed/plan.c', 'format/deepspeed/universal.c',
   'naming/containers.c', 'naming/fqn.c', 'naming/ids.c', 'naming/naming.c', 'naming/owners.c', 'naming/structures.c',
-  'naming/topics.c',
+  'naming/deal.c', 'naming/order.c', 'naming/topics.c', 'naming/user_names.c',
   'index/build.c', 'index/cache.c', 'index/digests.c', 'index/folder.c', 'index/load.c', 'index/piece_text.c', 'index/place.c',
   'index/tables.c',
   'overlay/change.c', 'overlay/data.c', 'overlay/overlay.c', 'overlay/rows.c',

@@ -222,10 +222,23 @@ static void note_not_dense(struct export *export)
                     first);
 }
 
+/* The optimizer's states belong to the weights that it has trained, and not to their average. */
+static void refuse_if_averaged(struct export *export)
+{
+    const struct model *model = export->model;
+    if (model->from->traits.trained_key && export->kind->holds == HOLDS_ALL && model->weight_count &&
+        model->state_count)
+        export_refuse_inexact(export,
+                              "it would pair the optimizer with an average of the weights; --model-key %s takes those "
+                              "that were trained",
+                              model->from->traits.trained_key);
+}
+
 void export_account(struct export *export)
 {
     struct remainder remainder = {0};
     find_remainder(export, &remainder);
+    refuse_if_averaged(export);
     refuse_if_lost(export);
     account_for_masters(export);
     account_for_attached(export);

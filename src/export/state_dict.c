@@ -1,5 +1,6 @@
 /* state.pt, which is keyed by FQN as get_state_dict() gives it, and optimizer.pt, which is keyed by position as
  * optimizer.state_dict() is. Each is planned as one value, with a reference for every entry. */
+#include "base/checked.h"
 #include "export/exporter.h"
 
 static struct value carried(struct export *export, const struct entry *entry)
@@ -170,7 +171,61 @@ const char *obstacle_to_optimizer(const struct model *model)
                   "state.pt is keyed by name";
 }
 
+static int64_t place_in_model(const struct param *param)
+{
+    return param->weight->tied_to == NONE ? param->number : param->weight->tied_to;
+}
+
+static int compare_places(const void *a, const void *b)
+{
+    return compare_i64(place_in_model(*(const struct param *const *)a),
+                       place_in_model(*(const struct param *const *)b));
+}
+
+/* FSDP's flat parameters, ZeRO-3's sub-groups of one dtype and pipeline stages all list names in an order of their own.
+ * The files cannot tell that from an order that the user chose. A loader with the model's order fails on it if the
+ * sizes differ, and otherwise trains on with the states swapped. */
+static void check_order(struct export *export)
+{
+    const struct model *saved = export->model->saved;
+    const struct param *early = NULL, *late = NULL;
+    bool sizes_agree = true;
+    struct members members;
+    members_find(saved, &members);
+    for (size_t g = 0; g < saved->groups.count; g++) {
+        param_list listed = {0}, sorted = {0};
+        for (size_t i = 0; i < members_count(&members, g); i++) {
+            if (members_at(&members, g, i)->weight) {
+                vec_push(&listed, members_at(&members, g, i));
+                vec_push(&sorted, members_at(&members, g, i));
+            }
+        }
+        vec_sort(&sorted, compare_places);
+        for (size_t i = 0; i < listed.count; i++) {
+            if (!early && listed.at[i] != sorted.at[i]) {
+                early = listed.at[i];
+                late = sorted.at[i];
+            }
+            sizes_agree &= shape_count(listed.at[i]->shape) == shape_count(sorted.at[i]->shape);
+        }
+        vec_free(&listed);
+        vec_free(&sorted);
+    }
+    members_free(&members);
+    if (early && sizes_agree)
+        export_refuse_inexact(export,
+                              "the groups list %s before %s, and an optimizer in the model's order would take the "
+                              "states of one for the other's; state.pt is keyed by name",
+                              early->fqn, late->fqn);
+    else if (early)
+        export_note(export, "lists %s before %s, unlike the model; give the optimizer the order of param_groups.json",
+                    early->fqn, late->fqn);
+}
+
 void plan_optimizer(struct export *export)
 {
+    const struct provenance *from = export->model->from;
+    if (from->traits.weights_in_order && !from->optimizers.at[0].by_id)
+        check_order(export);
     export_add_value(export, "optimizer.pt", optimizer_value(export, true), UNPICKLER_OF_OPTIMIZER);
 }

@@ -1,5 +1,7 @@
 #include "format/unfold.h"
 
+#include <stdio.h>
+
 #include "base/checked.h"
 #include "base/threads.h"
 #include "base/unicode.h"
@@ -222,6 +224,32 @@ static int unfold_members(struct unfolder *unfolder, struct value value, const c
     return rc;
 }
 
+/* A pickled optimizer keys its states by its parameters. Each key becomes the id that state_dict() would give it. */
+static void number_state_keys(struct unfolder *unfolder, struct value state, const struct item *item)
+{
+    struct saved *saved = unfolder->saved;
+    struct value groups = value_get(state, "param_groups"), table = value_get(state, "state");
+    struct map by_parameter = {0};
+    char name[32];
+    size_t index = 0;
+    item_each (states, saved_find(saved, item, "state")) {
+        struct value key = value_key(table, index++);
+        if (placed_is_tensor(key))
+            map_put(&by_parameter, arena_format(&saved->arena, "%zu", value_slot(key)), states);
+    }
+    int64_t id = 0;
+    for (size_t g = 0; by_parameter.count && g < value_length(groups); g++) {
+        struct value parameters = value_get(value_at(groups, g), "params");
+        for (size_t i = 0; i < value_length(parameters); i++, id++) {
+            snprintf(name, sizeof name, "%zu", value_slot(value_at(parameters, i)));
+            struct item *states = map_get(&by_parameter, name);
+            if (states)
+                states->saved_name = value_new_int(saved->values, id);
+        }
+    }
+    map_free(&by_parameter);
+}
+
 static int unfold_object(struct unfolder *unfolder, struct value object, struct item *item, int depth,
                          struct error *err)
 {
@@ -241,7 +269,10 @@ static int unfold_object(struct unfolder *unfolder, struct value object, struct 
         item->container = value_new_opaque(saved->values, class ? class : "an object");
     if (value_length(arguments) && unfold_child(unfolder, arguments, item, "$args", depth, err) < 0)
         return -1;
-    return value_is_set(state) ? unfold_child(unfolder, state, item, "$state", depth, err) : 0;
+    if (value_is_set(state) && unfold_child(unfolder, state, item, "$state", depth, err) < 0)
+        return -1;
+    number_state_keys(unfolder, state, saved_find(saved, item, "$state"));
+    return 0;
 }
 
 int unfolder_note_loss(struct unfolder *unfolder, struct item *item, struct error *err)

@@ -12,6 +12,7 @@
     F(lost_weights, traits.lost_weights) F(lost_states, traits.lost_states) F(order_known, traits.order_known) \
     F(shares_step, traits.shares_step) F(counts_in_ints, traits.counts_in_ints) \
     F(assets_in_parent, traits.assets_in_parent) F(named_by, traits.named_by) \
+    F(weights_in_order, traits.weights_in_order) F(trained_key, traits.trained_key) \
     F(folder, weights.folder) F(steps, weights.steps) \
     F(module_metadata, module_metadata) F(file_metadata, file_metadata)
 #define OPTIMIZER_FIELDS(F) \
@@ -25,7 +26,7 @@
 #define PARAM_FIELDS(F) \
     F(fqn, fqn) F(former_fqn, former_fqn) F(param_group, group) F(position, position) F(is_listed, is_listed) \
     F(optimizer, optimizer) F(saved_name, saved_name) F(nested_states, nested_states) F(extra_state, extra_state) \
-   
+    F(former_optim_fqn, former_optim_fqn)
 #define ENTRY_FIELDS(F) \
     F(path, path) F(role, role) F(param, number) F(fqn, fqn) F(state, state) F(stored, tensor) F(value, value) \
     F(named_by, named_by) F(saved_key, saved_key) F(tied_to, tied_to) F(is_master, is_master) \

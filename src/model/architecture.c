@@ -29,8 +29,7 @@ const char *adapter_saved_name(struct arena *arena, const char *name, const char
     for (const char *word; (word = strsep(&rest, ".")); last = word) {
         if (text_is(word, adapter_name) && text_is(last, "lora_magnitude_vector"))
             break;
-        bool follows_holder = text_is(last, "modules_to_save") || text_after(last, "lora_") || text_after(last, "ia3_");
-        if (!text_is(word, "modules_to_save") && !(follows_holder && text_is(word, adapter_name)))
+        if (!text_is(word, "modules_to_save") && !text_is(word, adapter_name))
             buffer_printf(&kept, "%s%s", kept.length ? "." : "", word);
     }
     const char *saved = arena_strdup(arena, buffer_text(&kept));

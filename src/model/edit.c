@@ -149,7 +149,7 @@ static void rename_param(struct editor *editor, const struct param *param, const
     struct param *copy = edit_entries(editor, NULL, param, copy_entry);
     copy = copy ? copy : builder_copy_param(builder, param, 0);
     copy->fqn = fqn;
-    copy->former_fqn = NULL;
+    copy->former_fqn = copy->former_optim_fqn = NULL;
     for (size_t i = 0; i <= copy->state_count + copy->missing_count; i++) {
         struct entry *entry = (struct entry *)(i ? copy->states[i - 1] : copy->weight);
         if (!entry)
@@ -415,7 +415,9 @@ static int apply_set(struct editor *editor, const struct edit *edit, struct erro
     const struct change *change = edit->change;
     const struct model *saved = builder->model->saved;
     const struct entry *original = model_find(saved, edit->path);
-    const struct param *param = original && original->role == ROLE_EXTRA ? NULL : model_param(saved, change->fqn);
+    const struct param *param = !original                      ? model_param(saved, change->fqn)
+                                : original->role == ROLE_EXTRA ? NULL
+                                                               : model_param_at(saved, original->number);
     if (original ? !original->tensor : !param || !change->state)
         return misfit(err);
     struct entry *entry =

@@ -33,6 +33,17 @@ static bool file_param(struct names *names, const char *fqn, const struct param 
     return true;
 }
 
+static void file_former_names(struct names *names, const struct param *param, struct buffer *scratch)
+{
+    if (param->former_fqn)
+        file_param(names, param->former_fqn, param, scratch);
+    if (param->former_optim_fqn)
+        file_param(names, param->former_optim_fqn, param, scratch);
+    for (size_t i = 0; i < param->state_count; i++)
+        if (text_after(param->states[i]->former_path, "extra/"))
+            map_put(&names->extras, param->states[i]->former_path, param->states[i]);
+}
+
 const char *builder_index_names(struct builder *builder)
 {
     struct model *model = builder->model;
@@ -42,7 +53,7 @@ const char *builder_index_names(struct builder *builder)
     names->pool = pool_hold(builder->pool);
     arena_defer(builder->arena, free_names, names);
     model_each_param(param, model) if (!file_param(names, param->fqn, param, &scratch)) repeated = param->fqn;
-    model_each_param(param, model) if (param->former_fqn) file_param(names, param->former_fqn, param, &scratch);
+    model_each_param(param, model) file_former_names(names, param, &scratch);
     for (size_t i = 0; i < model->extras.count; i++) {
         const struct entry *extra = model_extra_at(model, (int64_t)i);
         if (!extra)
@@ -95,6 +106,8 @@ static const struct entry *find_by(const struct model *model, const struct names
         return owner->weight;
     if (!slash) {
         const struct entry *extra = map_get(&names->extras, path);
+        if (extra && extra->role == ROLE_STATE)
+            return find_by(model, names, extra->path);
         return extra ? model_extra_at(model, extra->number) : NULL;
     }
     char *name = xstrndup(folder, (size_t)(slash - folder));

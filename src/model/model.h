@@ -14,9 +14,10 @@ struct param {
     struct pool *pool;
     int64_t number;
     const char *fqn;
-    const char *former_fqn;      /* the name that an earlier release gave it, under which it still opens; or NULL */
-    const struct entry *weight;  /* NULL for a tie that only the optimizer names, and where a view has dropped it */
-    const struct entry **states; /* the present states, and after them the missing ones */
+    const char *former_fqn;       /* the name that an earlier release gave it, under which it still opens; or NULL */
+    const char *former_optim_fqn; /* the same for its folder under optim/, such as "#3" */
+    const struct entry *weight;   /* NULL for a tie that only the optimizer names, and where a view has dropped it */
+    const struct entry **states;  /* the present states, and after them the missing ones */
     size_t state_count, missing_count;
     const char *unplannable;   /* why its missing states cannot be listed, or NULL */
     const struct shape *shape; /* NULL if nothing shows it */

@@ -14,12 +14,14 @@ struct traits {
     bool lost_weights;     /* damage has cost weights that the tree cannot even list */
     bool lost_states;      /* the same for optimizer states */
     bool order_known;      /* the groups list the parameters in the order of one optimizer */
+    bool weights_in_order; /* the parameters are numbered in the order of the model's state dict */
     bool shares_step;      /* one step count serves a whole group */
     bool counts_in_ints;   /* its trainer's optimizers keep their steps as Python ints */
     bool assets_in_parent; /* config.json and the tokenizer may lie in the folder above */
     /* The first weight and the first state that were saved as no dense tensor, each as "name (kind)"; or NULL. */
     const char *not_dense_weight, *not_dense_state;
-    enum named_by named_by; /* of the parameters in the groups */
+    const char *trained_key; /* if the weights are only an average, the --model-key of the trained ones; else NULL */
+    enum named_by named_by;  /* of the parameters in the groups */
 };
 
 /* Where a state dict lies among the flat keys of a checkpoint. */

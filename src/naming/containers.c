@@ -11,6 +11,9 @@ static const char *const PREFIXED_KEYS[] = {"optimizer.*", "optim.state.*", "opt
 static const char *const COPY_KEYS[] = {"ema",  "ema[._-]*", "*[._-]ema", "*[._-]ema[._-]*", "*average*", "*avg*",
                                         "swa*", "*[._-]swa", "*best*",    "*teacher*",       "*target*",  NULL};
 
+/* Lightning's WeightAveraging puts the average where the model belongs, and the trained weights beside it. */
+static const char AVERAGE_KEY[] = "state_dict", TRAINED_KEY[] = "current_model_state";
+
 bool is_copy_of_model(const struct item *item)
 {
     return item && (text_matches_any(item->name, COPY_KEYS) || is_copy_of_model(item->parent));
@@ -153,17 +156,41 @@ static void consider_model(struct search *search, struct item *item, int depth)
         vec_push(&search->others, candidate);
 }
 
+/* `named` is the item whose key the user would give. */
+static void add_optimizer(struct search *search, const struct item *named, struct optimizer optimizer)
+{
+    const char *wanted = search->namer->options->optim_key;
+    vec_push(&search->optimizer_keys, key_of(search, named, search->part));
+    if (wanted ? has_key(named, search->part, wanted) : search->part->role != PART_SIDE)
+        vec_push(&search->namer->optimizers, optimizer);
+}
+
+/* Of all that lies inside an object, only a pickled optimizer is understood. A scheduler or a wrapper may hold it. */
+static void visit_object(struct search *search, struct item *item)
+{
+    const struct saved *saved = search->namer->saved;
+    const struct item *group = item_first(saved_find(saved, item, "param_groups"));
+    const struct item *parameter = item_first(saved_find(saved, group, "params"));
+    enum key_style style;
+    if (text_is(item->name, "$state") && parameter && parameter->tensor &&
+        is_optimizer(saved, item, search->part, &style) && style == KEYS_NESTED) {
+        add_optimizer(search, item->parent, (struct optimizer){.item = item, .part = search->part, .is_object = true});
+        return;
+    }
+    item_each (child, item)
+        visit_object(search, child);
+}
+
 static void visit(struct search *search, struct item *item, int depth)
 {
     struct namer *namer = search->namer;
-    const char *wanted = namer->options->optim_key;
     enum key_style style;
-    if (!item->first || *item->name == '$') /* the inside of an opaque object */
+    if (*item->name == '$')
+        visit_object(search, item);
+    if (!item->first || *item->name == '$')
         return;
     if (is_optimizer(namer->saved, item, search->part, &style)) {
-        vec_push(&search->optimizer_keys, key_of(search, item, search->part));
-        if (wanted ? has_key(item, search->part, wanted) : search->part->role != PART_SIDE)
-            vec_push(&namer->optimizers, (struct optimizer){item, search->part, style});
+        add_optimizer(search, item, (struct optimizer){.item = item, .part = search->part, .style = style});
         if (style != KEYS_PREFIXED && item->parent)
             return;
     }
@@ -234,6 +261,36 @@ static void note_odd_pair(struct namer *namer)
                      other->label);
 }
 
+const char *key_of_trained_weights(const struct namer *namer)
+{
+    return namer->twin && !namer->options->model_key && text_is(namer->twin->name, TRAINED_KEY) ? TRAINED_KEY : NULL;
+}
+
+static void find_twin(struct namer *namer)
+{
+    const char *key = namer->model ? namer->model->name : NULL;
+    if (text_is(key, AVERAGE_KEY) || text_is(key, TRAINED_KEY))
+        namer->twin =
+            saved_find(namer->saved, namer->model->parent, text_is(key, AVERAGE_KEY) ? TRAINED_KEY : AVERAGE_KEY);
+    if (namer->twin && !namer->twin->first)
+        namer->twin = NULL;
+    if (key_of_trained_weights(namer) && namer->optimizers.count)
+        problems_add(namer->saved->problems, PROBLEM_NOTE,
+                     "model/ holds an average of the weights; --model-key %s gives those that the optimizer trains",
+                     TRAINED_KEY);
+}
+
+/* Beside a state dict, a pickled optimizer is most likely the same one again, as a pickled scheduler holds it. */
+static void prefer_state_dicts(struct namer *namer)
+{
+    size_t kept = 0;
+    vec_each (optimizer, &namer->optimizers)
+        if (!optimizer->is_object)
+            namer->optimizers.at[kept++] = *optimizer;
+    if (kept)
+        namer->optimizers.count = kept;
+}
+
 /* A reader may know its containers, and then only the user's choice overrules it. */
 static bool take_declared(struct namer *namer)
 {
@@ -258,11 +315,13 @@ int find_containers(struct namer *namer, struct error *err)
         search.part = *part;
         visit(&search, (*part)->root, 0);
     }
+    prefer_state_dicts(namer);
     int rc = choose_model(&search, err);
     if (rc == 0 && namer->options->optim_key && !namer->optimizers.count)
         rc = fail(err, EINVAL, "--optim-key %s: no such container holds an optimizer's state; there are: %s",
                   namer->options->optim_key, list_keys(&search, &search.optimizer_keys));
     note_odd_pair(namer);
+    find_twin(namer);
     vec_free(&search.others);
     vec_free(&search.optimizer_keys);
     return rc;

@@ -1,16 +1,20 @@
 /* Takes the wrappers' prefixes out of names. */
 #include "base/checked.h"
+#include "model/architecture.h"
 #include "naming/namer.h"
 
-static const char *const WRAPPERS[] = {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."};
+static const char *const WRAPPERS[] = {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.",
+                                       "_forward_module."};
+/* Release 0.1 knew only the first of them. */
+enum { FORMER_WRAPPER_COUNT = 3 };
 static const char PARALLEL_WRAPPER[] = "module.";
 
-static const char *without_wrappers(struct arena *arena, const char *name)
+static const char *without_wrappers(struct arena *arena, const char *name, size_t wrapper_count)
 {
     char *kept = arena_strdup(arena, name), *next = kept;
     while (*name) {
         const char *rest = NULL;
-        for (size_t i = 0; !rest && i < COUNT_OF(WRAPPERS); i++)
+        for (size_t i = 0; !rest && i < wrapper_count; i++)
             rest = text_after(name, WRAPPERS[i]);
         size_t length = rest ? 0 : strcspn(name, ".") + (name[strcspn(name, ".")] != '\0');
         next = mempcpy(next, name, length);
@@ -20,11 +24,11 @@ static const char *without_wrappers(struct arena *arena, const char *name)
     return kept;
 }
 
-void shorten_names(struct arena *arena, const char **names, size_t count)
+static void shorten(struct arena *arena, const char **names, size_t count, size_t wrapper_count)
 {
     const char **shorter = xcalloc(count, sizeof *shorter);
     for (size_t i = 0; i < count; i++)
-        shorter[i] = without_wrappers(arena, names[i]);
+        shorter[i] = without_wrappers(arena, names[i], wrapper_count);
     for (bool leads_all = count > 0; leads_all;) {
         for (size_t i = 0; i < count; i++)
             leads_all &= text_after(shorter[i], PARALLEL_WRAPPER) != NULL;
@@ -59,29 +63,62 @@ void shorten_names(struct arena *arena, const char **names, size_t count)
     free(shorter);
 }
 
+void shorten_names(struct arena *arena, const char **names, size_t count)
+{
+    shorten(arena, names, count, COUNT_OF(WRAPPERS));
+}
+
+void shorten_names_as_before(struct arena *arena, const char **names, size_t count)
+{
+    shorten(arena, names, count, FORMER_WRAPPER_COUNT);
+}
+
 const char *shorten_like_weights(struct namer *namer, const char *name)
 {
     struct arena *arena = &namer->saved->arena;
-    name = without_wrappers(arena, text_is(name, ".") ? "" : name);
+    name = without_wrappers(arena, text_is(name, ".") ? "" : name, COUNT_OF(WRAPPERS));
     if (!namer->weights.count)
         return name;
     const struct weight *first = namer->weights.at;
-    const char *rest = without_wrappers(arena, first->saved_name);
+    const char *rest = without_wrappers(arena, first->saved_name, COUNT_OF(WRAPPERS));
     for (; name && !text_is(rest, first->fqn) && text_after(rest, PARALLEL_WRAPPER); rest += strlen(PARALLEL_WRAPPER))
         name = text_after(name, PARALLEL_WRAPPER);
     return name;
 }
 
+/* PEFT saves a weight without the name of its adapter. That is "default", or the name of the folder that it is in. */
+static const char *as_peft_saves(struct namer *namer, const char *name)
+{
+    struct arena *arena = &namer->saved->arena;
+    if (!namer->weights.count || map_get(&namer->weights_by_fqn, name) || !text_after(name, "base_model."))
+        return name;
+    const char *label = namer->model_part->label, *slash = strchr(label, '/');
+    const char *adapters[] = {"default", slash ? arena_strndup(arena, label, (size_t)(slash - label)) : label};
+    for (size_t i = 0; i < COUNT_OF(adapters); i++) {
+        const struct weight *weight = map_get(&namer->weights_by_fqn, adapter_saved_name(arena, name, adapters[i]));
+        if (weight)
+            return weight->fqn;
+    }
+    return name;
+}
+
 void adopt_names(struct namer *namer, struct owner **owners, const char **names, size_t count)
 {
+    struct arena *arena = &namer->saved->arena;
     bool all_saved = true, all_short = true;
     for (size_t i = 0; i < count; i++) {
         all_saved &= map_get(&namer->weights_by_saved_name, names[i]) != NULL;
         all_short &= map_get(&namer->weights_by_fqn, names[i]) != NULL;
     }
-    if (!all_saved && !all_short)
-        shorten_names(&namer->saved->arena, names, count);
-    for (size_t i = 0; i < count; i++)
-        owners[i]->fqn =
-            all_saved ? ((const struct weight *)map_get(&namer->weights_by_saved_name, names[i]))->fqn : names[i];
+    const char **former = xcalloc(count + 1, sizeof *former);
+    if (!all_saved && !all_short) {
+        shorten_names_as_before(arena, memcpy(former, names, count * sizeof *names), count);
+        shorten_names(arena, names, count);
+    }
+    for (size_t i = 0; i < count; i++) {
+        const struct weight *weight = all_saved ? map_get(&namer->weights_by_saved_name, names[i]) : NULL;
+        owners[i]->fqn = weight ? weight->fqn : as_peft_saves(namer, names[i]);
+        owners[i]->former_fqn = text_is(former[i], owners[i]->fqn) ? NULL : former[i];
+    }
+    free(former);
 }

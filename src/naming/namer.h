@@ -5,7 +5,7 @@
 
 struct weight {
     struct item *item;
-    const char *saved_name, *fqn, *tied_to;
+    const char *saved_name, *fqn, *former_fqn, *tied_to;
 };
 
 struct saved_state {
@@ -15,10 +15,12 @@ struct saved_state {
 
 /* A parameter as an optimizer knows it. */
 struct owner {
-    const char *saved_name, *fqn;
-    const struct item *item; /* the dict of its states, where they are nested */
-    int64_t id;              /* -1 where it is keyed by name */
-    int64_t group;           /* among those of its optimizer, or NONE */
+    const char *saved_name, *fqn, *former_fqn;
+    const char *numbered;           /* its "#<id>", if nothing in its groups names it */
+    const struct tensor *parameter; /* its own copy of the weight, which only a pickled optimizer has */
+    const struct item *item;        /* the dict of its states, where they are nested */
+    int64_t id;                     /* -1 where it is keyed by name */
+    int64_t group;                  /* among those of its optimizer, or NONE */
     VEC(struct saved_state) states;
 };
 
@@ -34,6 +36,8 @@ struct optimizer {
     enum groups_style groups_style;
     VEC(struct saved_group) groups;
     bool by_id, is_placed;
+    bool is_object;   /* It was pickled whole, and not as its state dict. */
+    int64_t first_id; /* What is added to its ids, so that they follow those of the other optimizers. */
     enum named_by named_by;
     VEC(struct owner *) owners; /* those in groups come first, in order */
     size_t grouped;
@@ -43,13 +47,22 @@ struct namer {
     struct saved *saved;
     const struct naming_options *options;
     struct item *model;
+    struct item *twin; /* Beside Lightning's averaged weights, the trained ones, and the other way round; or NULL. */
     struct part *model_part;
     VEC(struct weight) weights;
-    struct map weights_by_saved_name, weights_by_fqn, owners;
+    struct map weights_by_saved_name, weights_by_fqn, owners, optimizers_by_item;
+    struct map weights_by_storage; /* It gives the FQN of the first name. */
     VEC(struct optimizer) optimizers;
     const char *not_dense_weight, *not_dense_state; /* as in struct traits */
     bool lost_model, lost_optimizer;
 };
+
+#define each_unnamed(it, namer)         \
+    vec_each (it, &(namer)->optimizers) \
+        if (it->named_by == NAMED_NONE)
+
+/* naming.c: equal for two names of one stored view; NULL where the pieces cannot show that. */
+const char *storage_identity(struct arena *arena, const struct tensor *tensor);
 
 /* containers.c */
 int find_containers(struct namer *namer, struct error *err);
@@ -58,6 +71,8 @@ const char *after_state_prefix(const char *key);
 bool is_optimizer_key(const char *key);
 /* Whether it lies under a name that is usual for weights which no optimizer steps, such as "ema". */
 bool is_copy_of_model(const struct item *item);
+/* The key of the trained weights, if the model is their average and the user has not asked for that; else NULL. */
+const char *key_of_trained_weights(const struct namer *namer);
 
 /* owners.c: reads an optimizer's groups and states. The weights must be known. */
 void collect_owners(struct namer *namer, struct optimizer *optimizer);
@@ -68,6 +83,8 @@ void unplace(struct item *item);
 
 /* fqn.c: replaces each name by its FQN. */
 void shorten_names(struct arena *arena, const char **names, size_t count);
+/* The same as release 0.1 did it. */
+void shorten_names_as_before(struct arena *arena, const char **names, size_t count);
 /* Takes out of a name the wrappers that the weights have lost. NULL if it lacks a prefix that they all had. */
 const char *shorten_like_weights(struct namer *namer, const char *name);
 /* Sets the FQNs of owners from these names, in the spelling that the weights have. */
@@ -75,6 +92,24 @@ void adopt_names(struct namer *namer, struct owner **owners, const char **names,
 
 /* ids.c: names the owners of every optimizer. */
 int name_owners(struct namer *namer, struct error *err);
+/* user_names.c */
+int name_from_user(struct namer *namer, struct error *err);
+/* order.c: names the owners of all the optimizers that are still unnamed, or returns false. */
+bool name_from_order(struct namer *namer);
+
+/* deal.c */
+struct candidate_weight {
+    const struct weight *weight;
+    int64_t group; /* The only group that it can be in, or NONE. */
+};
+typedef VEC(struct candidate_weight) candidate_weights;
+/* DEAL_SEVERAL also stands for one that cannot be shown to be the only one. */
+enum deal { DEAL_NONE, DEAL_ONE, DEAL_SEVERAL };
+/* Sets the FQNs of the owners of all unnamed optimizers. They hold only for DEAL_ONE. */
+enum deal deal_weights(const struct namer *namer, const candidate_weights *weights);
+bool could_be_trained(const struct weight *weight);
+/* A state that cannot be this weight's, or NULL. */
+const struct saved_state *misfit(const struct owner *owner, const struct weight *weight);
 
 /* structures.c */
 typedef struct value leaf_reader(struct namer *namer, struct item *item);

@@ -40,8 +40,7 @@ static void collect_weights(struct namer *namer, struct item *container)
     }
 }
 
-/* Equal for two names of one stored view; NULL where the pieces cannot show that. */
-static const char *storage_identity(struct arena *arena, const struct tensor *tensor)
+const char *storage_identity(struct arena *arena, const struct tensor *tensor)
 {
     const struct piece *piece = tensor->pieces.at;
     if (!tensor->pieces.count || piece->source.kind != SOURCE_WINDOW || piece_count(piece, tensor->shape.ndim) == 0)
@@ -56,27 +55,30 @@ static const char *storage_identity(struct arena *arena, const struct tensor *te
 static void name_weights(struct namer *namer)
 {
     struct arena *arena = &namer->saved->arena;
-    struct map storages = {0};
-    strings names = {0};
+    strings names = {0}, former = {0};
     if (namer->model)
         collect_weights(namer, namer->model);
     vec_each (part, &namer->saved->parts)
         namer->lost_model |=
             (*part)->incomplete && (namer->model ? *part == namer->model_part : (*part)->role == PART_MAIN);
-    vec_each (weight, &namer->weights)
+    vec_each (weight, &namer->weights) {
         vec_push(&names, weight->saved_name);
+        vec_push(&former, weight->saved_name);
+    }
+    shorten_names_as_before(arena, former.at, former.count);
     shorten_names(arena, names.at, names.count);
     for (size_t i = 0; i < names.count; i++) {
         struct weight *weight = &namer->weights.at[i];
         const char *identity = storage_identity(arena, weight->item->tensor);
         weight->fqn = names.at[i];
-        weight->tied_to = identity ? map_get(&storages, identity) : NULL;
+        weight->former_fqn = text_is(former.at[i], weight->fqn) ? NULL : former.at[i];
+        weight->tied_to = identity ? map_get(&namer->weights_by_storage, identity) : NULL;
         if (identity && !weight->tied_to)
-            map_put(&storages, identity, weight->fqn);
+            map_put(&namer->weights_by_storage, identity, weight->fqn);
         map_put(&namer->weights_by_saved_name, weight->saved_name, weight);
         map_put(&namer->weights_by_fqn, weight->fqn, weight);
     }
-    map_free(&storages);
+    vec_free(&former);
     vec_free(&names);
 }
 
@@ -133,6 +135,48 @@ static struct tensor *tensor_of_number(struct saved *saved, struct value value)
     return tensor;
 }
 
+/* A folder must not look like the file of a tensor or a value beside it. */
+static void add_folder_name(struct buffer *path, const char *name)
+{
+    static const char *const like_files[] = {"*.npy", "*.bin", "*.safetensors", "*.pt", "*.json", NULL};
+    size_t start = path->length;
+    path_add_name(path, name);
+    if (text_matches_any(buffer_text(path) + start, like_files))
+        buffer_char(path, '~');
+}
+
+/* Appends the folder under extra/ that an item's children go in. */
+static void add_folder_of(struct buffer *path, const struct namer *namer, const struct part *part,
+                          const struct item *item)
+{
+    if (item->parent) {
+        add_folder_of(path, namer, part, item->parent);
+        buffer_char(path, '/');
+        add_folder_name(path, item->name);
+        return;
+    }
+    bool is_first = part == namer->saved->parts.at[0];
+    char *label = xstrdup(is_first && part->role != PART_SIDE ? "" : part->label), *rest = label;
+    buffer_puts(path, "extra");
+    for (char *name; *label && (name = strsep(&rest, "/")) && (rest || part->root->first);) {
+        buffer_char(path, '/');
+        add_folder_name(path, name);
+    }
+    free(label);
+}
+
+/* Release 0.1 showed the states of a pickled optimizer under extra/. */
+static const char *former_object_path(struct namer *namer, const struct part *part, const struct item *state)
+{
+    struct buffer path = {0};
+    add_folder_of(&path, namer, part, state->parent);
+    buffer_char(&path, '/');
+    path_add_name(&path, state->name);
+    const char *text = arena_strdup(&namer->saved->arena, buffer_text(&path));
+    buffer_free(&path);
+    return text;
+}
+
 /* Release 0.1 named a part of a tensor subclass after its place in the pickle. */
 static const char *former_state_path(struct arena *arena, const char *fqn, const struct saved_state *state)
 {
@@ -156,6 +200,7 @@ static void place_owner(struct placer *placer, const struct optimizer *optimizer
 {
     struct saved *saved = placer->namer->saved;
     struct param *param = param_named(placer, owner->fqn);
+    param->former_optim_fqn = owner->numbered && owner->numbered != owner->fqn ? owner->numbered : owner->former_fqn;
     param->is_listed = owner->group != NONE;
     param->group = param->is_listed ? (int64_t)placer->parts->groups.count + owner->group : NONE;
     param->position = placer->position++;
@@ -168,7 +213,9 @@ static void place_owner(struct placer *placer, const struct optimizer *optimizer
         struct tensor *tensor = state->item->tensor ? state->item->tensor : tensor_of_number(saved, state->item->value);
         place(placer, state->item,
               (struct entry){.path = path_of_state(&saved->arena, owner->fqn, state->name),
-                             .former_path = former_state_path(&saved->arena, owner->fqn, state),
+                             .former_path = optimizer->is_object
+                                                ? former_object_path(placer->namer, optimizer->part, state->item)
+                                                : former_state_path(&saved->arena, owner->fqn, state),
                              .role = ROLE_STATE,
                              .number = param->number,
                              .fqn = owner->fqn,
@@ -194,16 +241,6 @@ static void place_weights(struct placer *placer)
                              .tied_to = weight->tied_to ? param_named(placer, weight->tied_to)->number : NONE,
                              .is_master = master && master->tensor == weight->item->tensor});
     }
-}
-
-/* A folder must not look like the file of a tensor or a value beside it. */
-static void add_folder_name(struct buffer *path, const char *name)
-{
-    static const char *const like_files[] = {"*.npy", "*.bin", "*.safetensors", "*.pt", "*.json", NULL};
-    size_t start = path->length;
-    path_add_name(path, name);
-    if (text_matches_any(buffer_text(path) + start, like_files))
-        buffer_char(path, '~');
 }
 
 static void place_extras(struct placer *placer, struct item *item, struct buffer *path)
@@ -234,15 +271,8 @@ static void place_extras(struct placer *placer, struct item *item, struct buffer
 static void place_part(struct placer *placer, const struct part *part)
 {
     struct buffer path = {0};
-    bool is_first = part == placer->namer->saved->parts.at[0];
-    char *label = xstrdup(is_first && part->role != PART_SIDE ? "" : part->label), *rest = label;
-    buffer_puts(&path, "extra");
-    for (char *name; *label && (name = strsep(&rest, "/")) && (rest || part->root->first);) {
-        buffer_char(&path, '/');
-        add_folder_name(&path, name);
-    }
+    add_folder_of(&path, placer->namer, part, part->root);
     place_extras(placer, part->root, &path);
-    free(label);
     buffer_free(&path);
 }
 
@@ -297,7 +327,8 @@ static void place_optimizer(struct placer *placer, struct optimizer *optimizer)
                                       .keys = optimizer->style,
                                       .groups = optimizer->groups_style,
                                       .by_id = optimizer->by_id});
-    from->traits.named_by = optimizer->named_by;
+    if (from->traits.named_by != NAMED_NONE)
+        from->traits.named_by = optimizer->named_by;
     optimizer->is_placed = true;
 }
 
@@ -337,6 +368,8 @@ static void record_provenance(struct namer *namer, struct model_parts *parts)
         .lost_weights = namer->lost_model,
         .lost_states = namer->lost_optimizer,
         .order_known = !saved->order_unreliable && from->optimizers.count == 1 && parts->groups.count,
+        .weights_in_order = namer->model && namer->model_part->ordered,
+        .trained_key = key_of_trained_weights(namer),
         .shares_step = saved->shares_step,
         .counts_in_ints = saved->counts_in_ints,
         .assets_in_parent = saved->assets_in_parent,
@@ -370,7 +403,7 @@ static void place_all(struct namer *namer, struct model_parts *parts)
 {
     struct placer placer = {.namer = namer, .parts = parts};
     vec_each (weight, &namer->weights) /* The parameters are numbered in the model's order. */
-        param_named(&placer, weight->fqn);
+        param_named(&placer, weight->fqn)->former_fqn = weight->former_fqn;
     vec_each (optimizer, &namer->optimizers)
         place_optimizer(&placer, optimizer);
     place_weights(&placer);
@@ -411,6 +444,8 @@ int name_items(struct saved *saved, const struct naming_options *options, struct
     vec_free(&namer.weights);
     map_free(&namer.weights_by_saved_name);
     map_free(&namer.weights_by_fqn);
+    map_free(&namer.weights_by_storage);
+    map_free(&namer.optimizers_by_item);
     map_free(&namer.owners);
     return rc;
 }

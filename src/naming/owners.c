@@ -120,19 +120,6 @@ static void take_listed_groups(struct namer *namer, struct optimizer *optimizer,
     }
 }
 
-static void take_groups(struct namer *namer, struct optimizer *optimizer)
-{
-    struct item *list =
-        optimizer->style == KEYS_NESTED ? saved_find(namer->saved, optimizer->item, "param_groups") : NULL;
-    optimizer->groups_style = optimizer->style == KEYS_FLAT ? GROUPS_FLAT
-                              : list && !list->first        ? GROUPS_WHOLE
-                                                            : GROUPS_NESTED;
-    if (optimizer->style == KEYS_FLAT)
-        take_flat_groups(namer, optimizer);
-    else if (list)
-        take_listed_groups(namer, optimizer, list);
-}
-
 static struct owner *owner_named(struct namer *namer, struct optimizer *optimizer, const char *name)
 {
     struct owner *owner = map_get_in(&namer->owners, optimizer->item, name);
@@ -146,6 +133,35 @@ static struct owner *owner_named(struct namer *namer, struct optimizer *optimize
         vec_push(&optimizer->owners, owner);
     }
     return owner;
+}
+
+/* A pickled optimizer lists tensors where its state dict has ids, which count through the groups. */
+static void number_parameters(struct namer *namer, struct optimizer *optimizer)
+{
+    struct pickle *heap = namer->saved->values;
+    vec_each (group, &optimizer->groups) {
+        struct value ids = value_new_list(heap, NULL, 0);
+        item_each (parameter, saved_find(namer->saved, group->item, "params")) {
+            struct value id = value_new_int(heap, (int64_t)optimizer->owners.count);
+            const char *name = arena_format(&namer->saved->arena, "%zu", optimizer->owners.count);
+            owner_named(namer, optimizer, name)->parameter = parameter->tensor;
+            value_append(heap, ids, &id, 1);
+        }
+        group->options = dict_with(heap, group->options, "params", ids);
+    }
+}
+
+static void take_groups(struct namer *namer, struct optimizer *optimizer)
+{
+    struct item *list =
+        optimizer->style == KEYS_NESTED ? saved_find(namer->saved, optimizer->item, "param_groups") : NULL;
+    optimizer->groups_style = optimizer->style == KEYS_FLAT ? GROUPS_FLAT
+                              : list && !list->first        ? GROUPS_WHOLE
+                                                            : GROUPS_NESTED;
+    if (optimizer->style == KEYS_FLAT)
+        take_flat_groups(namer, optimizer);
+    else if (list)
+        take_listed_groups(namer, optimizer, list);
 }
 
 /* Makes an owner of each member of the groups. Returns whether any is listed by its name rather than by an id. */
@@ -212,9 +228,22 @@ static void add_flat_state(struct namer *namer, struct optimizer *optimizer, con
     add_state(namer, owner_named(namer, optimizer, arena_strndup(arena, rest, length)), rest + length + 1, item);
 }
 
+/* In a pickled optimizer, the reader has put an id for each key that is one of the groups' tensors. */
+static struct owner *owner_of_states(struct namer *namer, struct optimizer *optimizer, const struct item *states)
+{
+    int64_t id;
+    if (!optimizer->is_object)
+        return owner_named(namer, optimizer, states->name);
+    return value_int(states->saved_name, &id) && id >= 0 && (size_t)id < optimizer->grouped ? optimizer->owners.at[id]
+                                                                                            : NULL;
+}
+
 void collect_owners(struct namer *namer, struct optimizer *optimizer)
 {
+    map_put_in(&namer->optimizers_by_item, optimizer->item, "", optimizer);
     take_groups(namer, optimizer);
+    if (optimizer->is_object)
+        number_parameters(namer, optimizer);
     bool named_in_groups = add_members(namer, optimizer);
     optimizer->grouped = optimizer->owners.count;
 
@@ -223,10 +252,12 @@ void collect_owners(struct namer *namer, struct optimizer *optimizer)
         table->path = IN_GROUPS;
     item_each (item, table) {
         namer->lost_optimizer |= item->lost;
-        if (item->first)
-            owner_named(namer, optimizer, item->name)->item = item;
+        struct owner *owner = item->first ? owner_of_states(namer, optimizer, item) : NULL;
+        if (!owner)
+            continue;
+        owner->item = item;
         item_each (state, item)
-            add_state(namer, owner_named(namer, optimizer, item->name), state->name, state);
+            add_state(namer, owner, state->name, state);
     }
     item_each (item, optimizer->style == KEYS_NESTED ? NULL : optimizer->item) {
         const char *rest =

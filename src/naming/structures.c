@@ -86,9 +86,14 @@ struct value nested_states_of(struct namer *namer, const struct owner *owner)
     return templates_of(namer, owner->item, is_nested_state);
 }
 
+static bool is_tensor_option(const struct item *option)
+{
+    return !text_is(option->name, "params") && holds_tensor(option);
+}
+
 struct value tensor_options_of(struct namer *namer, const struct item *group)
 {
-    return templates_of(namer, group, holds_tensor);
+    return templates_of(namer, group, is_tensor_option);
 }
 
 struct value module_metadata_of(struct namer *namer)

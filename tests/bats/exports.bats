@@ -34,6 +34,10 @@ round_trip() {
 			says 'not a dense tensor'
 			continue
 		fi
+		if [[ $1 == *lightning-averaging && $kind == @(dcp|state.pt|universal) ]]; then
+			refused ckptfs export "$source" "export/$kind" out
+			continue
+		fi
 		# A DCP keeps its keys, and so any integer ids.
 		[[ $kind != dcp || ! -e $source/.metadata ]] || options=("${NAMES[@]}")
 		mount_at "$kind" "$path" "${options[@]}"

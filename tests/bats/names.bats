@@ -111,9 +111,103 @@ torch_save("a.pt", {"state_dict": {"g": T([1]), "d": T([1])}, "optimizer_states"
 	problems_say --names
 }
 
-@test "ids are not named by order where there are two groups" {
-	positional '{"a": T([2]), "b": T([3])}' '[adamw_group([0]), adamw_group([1])]'
-	equal "$(paths a.pt '*/step')" "optim/#0/step optim/#1/step"
+@test "ids in several groups and optimizers are named just where one deal fits, by a count of all deals" {
+	forge '
+import itertools, random
+random.seed(1)
+for case in range(60):
+    sizes = random.choices([2, 3, 4], k=random.randint(3, 6))
+    hands = random.choices([0, 1, 2, None], [4, 3, 1, 1], k=len(sizes))
+    def groups_of(deal):
+        return [[at for at, hand in enumerate(deal) if hand == group] for group in range(3)]
+    def sizes_of(deal):
+        return [[sizes[at] for at in group] for group in groups_of(deal)]
+    fits = sum(sizes_of(deal) == sizes_of(hands) for deal in itertools.product([0, 1, 2, None], repeat=len(sizes)))
+    model = {f"w{at}": T([size]) for at, size in enumerate(sizes)}
+    def optimizer(groups):
+        members = sum(groups, [])
+        state = {id: {"exp_avg": T([sizes[at]], start=10 * at)} for id, at in enumerate(members)}
+        return {"state": state, "param_groups": [adamw_group(map(members.index, group)) for group in groups]}
+    groups = groups_of(hands)
+    optimizers = [optimizer(groups)] if case % 2 else [optimizer(groups[:1]), optimizer(groups[1:])]
+    torch_save(f"{case}.pt", {"model": model, "optimizers": optimizers})
+    names = [f"w{at}" if fits == 1 else f"#{id}" for id, at in enumerate(sum(groups, []))]
+    write(f"{case}.txt", ("".join(f"{name} " for name in names) + ".").encode())'
+	for case in {0..59}; do
+		equal "$case: $(ckptfs cat "$case.pt" param_groups.json | jq -j '.[].params[] + " "')." "$case: $(<"$case.txt")"
+	done
+	(($(grep -l '#' ./*.txt | wc -l) > 9 && $(grep -l w ./*.txt | wc -l) > 9))
+}
+
+@test "a search for names that has no end is given up" {
+	forge '
+model = {f"w{at}": T([2]) for at in range(60)} | {"odd": T([3])}
+def state(id):
+    return {"exp_avg": T([3 if id in (30, 61) else 2])}
+groups = [adamw_group(range(31)), adamw_group(range(31, 62))]
+torch_save("a.pt", {"model": model, "optimizer": {"state": {id: state(id) for id in range(62)}, "param_groups": groups}})'
+	equal "$(ckptfs ls a.pt optim | columns named_by | sort -u)" none
+}
+
+@test "a name that an earlier release showed still opens, but is not listed" {
+	mount_case "$FIXTURES/torch-tied-decay-groups"
+	cmp 'mnt/optim/#0/exp_avg.bin' mnt/optim/embed.weight/exp_avg.bin
+	silent find mnt/optim -name '#*'
+	local ckpt=$FIXTURES/deepspeed-lightning-wrapper/ckpt
+	for path in model/%smodel.head.weight.bin optim/%smodel.head.weight/exp_avg.bin; do
+		equal "$(ckptfs cat "$ckpt" "${path/\%s/_forward_module.}" | floats)" "$(ckptfs cat "$ckpt" "${path/\%s/}" | floats)"
+	done
+}
+
+@test "an optimizer for each parameter is named by its key, even without the model" {
+	forge '
+def optimizer(size):
+    return {"state": {0: adam(T([size]), size)}, "param_groups": [adamw_group([0])]}
+torch_save("alone.pt", {"optimizer": {"b.weight": optimizer(2), "a.weight": optimizer(3)}})
+torch_save("equal.pt", {"model": {"a": T([2]), "b": T([2])}, "optimizer": {"b": optimizer(2)}})
+torch_save("misfit.pt", {"model": {"a": T([3]), "b": T([3])}, "optimizer": {"b": optimizer(2)}})'
+	equal "$(ckptfs cat alone.pt optim/a.weight/exp_avg.bin | floats)" "3 4 5"
+	equal "$(paths equal.pt '*/step')" optim/b/step
+	equal "$(paths misfit.pt '*/step')" 'optim/#0/step'
+}
+
+@test "a pickled optimizer's states are named by their keys, whatever their order" {
+	forge '
+a, b, c = T([2]), T([2]), T([2])
+whole = instance("torch.optim.adam", "Adam", state={a: adam(a, 10), c: adam(c, 30)}, param_groups=[adamw_group([c, b, a])])
+model = {"a": a, "b": b, "c": c}
+torch_save("a.pt", {"model": model, "optimizer": whole})
+plain = {"state": {"a": adam(a, 50)}, "param_groups": [adamw_group("cba")]}
+torch_save("both.pt", {"model": model, "scheduler": instance("lr", "Step", optimizer=whole), "optimizer": plain})'
+	mount_at mnt a.pt
+	equal "$(cat mnt/optim/{a,c}/exp_avg.bin | floats)" "10 11 30 31"
+	json_has mnt/param_groups.json '.[0].params == ["c", "b", "a"]'
+	equal "$(ckptfs cat both.pt optim/a/exp_avg.bin | floats)" "50 51"
+	silent ckptfs cat both.pt problems.txt
+}
+
+@test "Lightning's average of the weights is not exported with the optimizer" {
+	local ckpt=$FIXTURES/torch-lightning-averaging/ckpt
+	for kind in state.pt dcp universal; do
+		refused ckptfs export "$ckpt" "export/$kind" out
+		says average '--model-key current_model_state'
+	done
+	exits 0 ckptfs export "$ckpt" export/model.safetensors average.safetensors
+	exits 0 ckptfs export "$ckpt" export/state.pt trained.pt --model-key current_model_state
+	cmp <(ckptfs cat trained.pt model/model.head.weight.bin) <(ckptfs cat "$ckpt" extra/current_model_state/model.head.weight.bin)
+	equal "$(paths trained.pt '*head*/step')" optim/model.head.weight/step
+}
+
+@test "optimizer.pt is never silently in another order than the model" {
+	forge '
+for name, size in ("equal", 2), ("unequal", 3):
+    saved = training({"a": T([2]), "b": T([size])}, "ab")
+    saved["optim"]["param_groups"][0]["params"].reverse()
+    dcp(name, saved)'
+	refused ckptfs export equal export/optimizer.pt out.pt
+	says 'b before a' --inexact
+	exits 0 ckptfs export unequal export/optimizer.pt out.pt
+	says 'b before a'
 }
 
 @test "--names gives the ids in order, and a changed file is read again" {

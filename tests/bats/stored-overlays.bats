@@ -11,7 +11,7 @@ opens_whole() {
 	cp -r "$1/overlay" "$place"
 	mount_at mnt ckpt
 	has_values mnt "$1/expected.tsv"
-	json_has mnt/param_groups.json '.[0].lr == 0.125'
+	! grep -q 0.125 "$1/ABOUT" || json_has mnt/param_groups.json '.[0].lr == 0.125'
 	silent cat mnt/problems.txt
 	# It takes new changes too, and keeps the old ones.
 	ckptfs prime ckpt
