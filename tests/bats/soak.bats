@@ -66,6 +66,17 @@ at_most() {
 	wait "$DAEMON"
 }
 
+@test "exports that have been read and closed do not pile up in memory" {
+	forge 'sparse_safetensors("a.safetensors", {f"layers.{n}.w": [64] for n in range(2000)})'
+	mount_in_foreground a.safetensors
+	for view in {1..200}; do
+		head -c 1 "mnt/views/skip=none$view/export/state.pt" >/dev/null
+		((view != 40)) || memory=$(memory_kib) open=$(descriptors)
+	done
+	at_most $((memory * 3 / 2 + 8192)) memory_kib
+	at_most "$open" descriptors
+}
+
 @test "a written value streams to disk" {
 	forge 'sparse_safetensors("big.safetensors", {"w": [32 << 20]})'
 	mount_in_foreground big.safetensors --allow-overwrite

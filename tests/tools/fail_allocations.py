@@ -22,9 +22,9 @@ TRIES = int(os.environ.get("CKPTFS_ALLOCATIONS", "60"))
 PATIENCE = 60
 NEVER = 1 << 60
 
-Path("control").write_bytes(bytes(16))
+Path("control").write_bytes(bytes(32))
 with open("control", "r+b") as control_file:
-    control = memoryview(mmap.mmap(control_file.fileno(), 16)).cast("q")
+    control = memoryview(mmap.mmap(control_file.fileno(), 32)).cast("q")
 
 # What the abandoned frames had allocated is lost by design.
 FAILING = os.environ | {

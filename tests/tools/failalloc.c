@@ -1,8 +1,9 @@
-/* A library for LD_PRELOAD that makes one allocation fail.
+/* A library for LD_PRELOAD that makes one allocation fail, and counts them all.
  *
- * FAILALLOC names a file of two 64-bit integers, which the test may change while the program runs. The first counts
+ * FAILALLOC names a file of four 64-bit integers, which the test may change while the program runs. The first counts
  * down with each allocation, and the one that takes it to zero fails. If the second is not zero, allocations that
- * libfuse and the C library make for themselves are not counted: libfuse ends a mount when some of those fail. */
+ * libfuse and the C library make for themselves are not counted: libfuse ends a mount when some of those fail. The
+ * last two count the allocations and their bytes. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -15,7 +16,7 @@
 #include <unistd.h>
 
 static struct {
-    _Atomic int64_t countdown, spares_libraries;
+    _Atomic int64_t countdown, spares_libraries, calls, bytes;
 } * control;
 
 __attribute__((constructor)) static void map_control(void)
@@ -36,27 +37,30 @@ static bool is_spared(void *caller)
                                        strstr(object.dli_fname, "/ld-"));
 }
 
-static bool must_fail(void *caller)
+static bool must_fail(void *caller, size_t bytes)
 {
-    if (!control || control->countdown <= 0 || (control->spares_libraries && is_spared(caller)) ||
-        --control->countdown != 0)
+    if (!control)
+        return false;
+    control->calls++;
+    control->bytes += (int64_t)bytes;
+    if (control->countdown <= 0 || (control->spares_libraries && is_spared(caller)) || --control->countdown != 0)
         return false;
     errno = ENOMEM;
     return true;
 }
 
-#define REPLACE(type, name, parameters, arguments)                             \
-    type name parameters                                                       \
-    {                                                                          \
-        static __typeof__(name) *_Atomic real;                                 \
-        if (!real)                                                             \
-            real = dlsym(RTLD_NEXT, #name);                                    \
-        return must_fail(__builtin_return_address(0)) ? NULL : real arguments; \
+#define REPLACE(type, name, parameters, arguments, bytes)                             \
+    type name parameters                                                              \
+    {                                                                                 \
+        static __typeof__(name) *_Atomic real;                                        \
+        if (!real)                                                                    \
+            real = dlsym(RTLD_NEXT, #name);                                           \
+        return must_fail(__builtin_return_address(0), bytes) ? NULL : real arguments; \
     }
 
-REPLACE(void *, malloc, (size_t size), (size))
-REPLACE(void *, calloc, (size_t count, size_t size), (count, size))
-REPLACE(void *, realloc, (void *old, size_t size), (old, size))
-REPLACE(void *, reallocarray, (void *old, size_t count, size_t size), (old, count, size))
-REPLACE(char *, strdup, (const char *text), (text))
-REPLACE(char *, strndup, (const char *text, size_t length), (text, length))
+REPLACE(void *, malloc, (size_t size), (size), size)
+REPLACE(void *, calloc, (size_t count, size_t size), (count, size), count *size)
+REPLACE(void *, realloc, (void *old, size_t size), (old, size), size)
+REPLACE(void *, reallocarray, (void *old, size_t count, size_t size), (old, count, size), count *size)
+REPLACE(char *, strdup, (const char *text), (text), strlen(text))
+REPLACE(char *, strndup, (const char *text, size_t length), (text, length), strnlen(text, length))
