@@ -95,6 +95,9 @@ static int serve(struct invocation *call, struct error *err)
     char *point = path_resolve(call->operands.at[1]);
     struct tree *tree = check_point(point, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
     int rc = !tree ? -1 : check_apart(tree, point, err);
+    if (rc == 0 && tree->top->is_run && call->settings.overlay.step)
+        rc = fail(err, EINVAL, "--step is the count of one save, and %s is a run; mount one of its saves",
+                  call->operands.at[0]);
     size_t problems = rc == 0 ? tree_problem_count(tree) : 0;
     if (problems && isatty(STDERR_FILENO))
         say("see %s/problems.txt (%zu line%s)", call->operands.at[1], problems, problems == 1 ? "" : "s");

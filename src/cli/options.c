@@ -1,4 +1,5 @@
 /* The options of all commands, in one table that also gives their help and their -o spellings. */
+#include <float.h>
 #include <getopt.h>
 #include <math.h>
 #include <stddef.h>
@@ -83,6 +84,15 @@ static int parse_assets(struct invocation *call, const char *value, struct error
 static int parse_optimizer(struct invocation *call, const char *value, struct error *err)
 {
     return (call->settings.overlay.chosen = optimizer_named(value, err)) ? 0 : -1;
+}
+
+static int parse_step(struct invocation *call, const char *value, struct error *err)
+{
+    int64_t *step = arena_new(&call->arena, int64_t);
+    call->settings.overlay.step = step;
+    return text_to_count(value, step) && *step <= (int64_t)1 << DBL_MANT_DIG
+               ? 0
+               : fail(err, EINVAL, "--step %s: must be a count, from 0 up", value);
 }
 
 static int parse_threads(struct invocation *call, const char *value, struct error *err)
@@ -186,6 +196,7 @@ static const struct option_row {
     {"--all", NULL, TAKES_PRIME, "every floating-point weight, for a checkpoint without groups", FIELD(all)},
     {"--set", "OPTION=JSON", TAKES_PRIME, "an option of the group that is made for a checkpoint without an optimizer",
      parse_set},
+    {"--step", "N", TAKES_PRIME | TAKES_MOUNT, "the number of forward passes so far, for TorchRec's iter", parse_step},
     {"--dry-run", NULL, TAKES_PRIME, "show what would be primed, and change nothing", FIELD(dry_run)},
     {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
      "prime or export even where the resume will not be exact", FIELD(settings.overlay.inexact)},

@@ -4,15 +4,25 @@
 
 static const struct column COLUMNS[] = {{"path"}, {"dtype"}, {"shape", COLUMN_LIST}, {"value"}};
 
+struct report {
+    struct table table;
+    bool has_iter;
+    const char *caveat;
+};
+
 static void add_row(void *context, const char *path, const struct initial_state *state)
 {
-    struct table *table = context;
+    struct report *report = context;
+    struct table *table = &report->table;
+    int digits = dtype_is_float(dtype_part(state->dtype)) ? 7 : 17;
+    report->has_iter |= text_has_suffix(state->name, ".iter");
+    report->caveat = state->caveat ? state->caveat : report->caveat;
     double value;
     cast_to_doubles(&value, state->value, dtype_part(state->dtype), 1);
     table_text(table, path, "");
     table_text(table, dtype_name(state->dtype), "");
     table_text(table, shape_text(&state->shape).text, "");
-    table_text(table, state->is_master ? "weight" : arena_format(&table->arena, "%.7g", value), "");
+    table_text(table, state->is_master ? "weight" : arena_format(&table->arena, "%.*g", digits, value), "");
 }
 
 static void warn_of_new_group(const struct invocation *call, const struct model *model)
@@ -31,24 +41,41 @@ static void warn_of_new_group(const struct invocation *call, const struct model 
     json_decref(defaults);
 }
 
+static void say_tables_passed_over(const struct model *model)
+{
+    struct tally tables = {0};
+    model_each_param(param, model) if (param->weight && param->group == NONE && param_may_be_stateless(model, param) &&
+                                       tables.count++ == 0) tables.first = param->weight->path;
+    if (tables.count)
+        say("tables without state are left as they are (%zu, such as %s), since FBGEMM's SGD has none; to prime one, "
+            "give its path and --optimizer",
+            tables.count, tables.first);
+}
+
 static int run(struct invocation *call, struct error *err)
 {
     struct opened opened;
     if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
-    struct table table = {COLUMNS, sizeof COLUMNS / sizeof *COLUMNS};
+    struct report report = {.table = {COLUMNS, sizeof COLUMNS / sizeof *COLUMNS}};
     struct priming priming = {
-        .dry_run = call->dry_run, .options = call->group_options, .report = add_row, .context = &table};
+        .dry_run = call->dry_run, .options = call->group_options, .report = add_row, .context = &report};
     select_operands(call, 1);
     int rc = select_for_priming(&call->globs, opened.model, call->all, &priming.fqns, err) < 0
                  ? -1
                  : change_prime(opened.root.subtree->checkpoint->overlay, &priming, err);
     if (rc == 0 && priming.made_group)
         warn_of_new_group(call, opened.model);
-    else if (rc == 0 && !table.cells.count)
+    else if (rc == 0 && !report.table.cells.count)
         say("no state is missing");
-    rc = rc < 0 ? rc : print_table(call, &table, err);
-    table_free(&table);
+    if (rc == 0 && report.caveat)
+        say("%s", report.caveat);
+    if (rc == 0 && call->settings.overlay.step && !report.has_iter)
+        say("--step has changed nothing: it is only for a TorchRec table that lacks `iter`");
+    if (rc == 0 && !call->globs.typed.count && !opened.model->chosen)
+        say_tables_passed_over(opened.model);
+    rc = rc < 0 ? rc : print_table(call, &report.table, err);
+    table_free(&report.table);
     vec_free(&priming.fqns);
     close_checkpoint(&opened);
     return rc;

@@ -103,7 +103,7 @@ static void count(struct tally *tally, const char *path)
 
 /* What is neither carried nor spoken for yet. */
 struct remainder {
-    struct tally tensors, missing, unnamed, extras, topics[TOPIC_COUNT];
+    struct tally tensors, missing, half_saved, unnamed, extras, topics[TOPIC_COUNT];
 };
 
 static void find_remainder(const struct export *export, struct remainder *remainder)
@@ -126,6 +126,9 @@ static void find_remainder(const struct export *export, struct remainder *remain
             count(&remainder->topics[entry->topic], entry->path);
     }
     vec_free(&entries);
+    model_each_param(param, export->model) if (param->lost_state && param->state_count &&
+                                               export->kind->holds & HOLDS_OPTIMIZER)
+        count(&remainder->half_saved, param->fqn);
 }
 
 static void note_extras(struct export *export, const struct remainder *remainder)
@@ -255,6 +258,11 @@ void export_account(struct export *export)
     if (remainder.missing.count)
         export_note(export, "lacks %zu missing states, such as %s; `ckptfs prime` makes them", remainder.missing.count,
                     remainder.missing.first);
+    if (remainder.half_saved.count)
+        export_note(export,
+                    "lacks states that are lost from %zu parameters, such as %s of %s; `ckptfs check` lists them",
+                    remainder.half_saved.count, model_param(export->model, remainder.half_saved.first)->lost_state,
+                    remainder.half_saved.first);
     if (remainder.unnamed.count)
         export_note(export, "has %zu states without a parameter's name, such as %s; name them with --names",
                     remainder.unnamed.count, remainder.unnamed.first);

@@ -100,6 +100,48 @@ static void cut_as_saved(struct export *export, struct out_key *key)
     }
 }
 
+/* TorchRec wants a count for each shard that the loading job has of the table, which the --like checkpoint shows best.
+ * Gives 0 for any other entry, and where the number stays as it was saved. */
+static int64_t counts_wanted(const struct export *export, const struct entry *entry)
+{
+    const struct model *like = export->options->like;
+    if (entry->form != FORM_PER_SHARD)
+        return 0;
+    const struct param *table = like ? model_param(like, entry->fqn) : NULL;
+    const struct entry *theirs = param_state(table, entry->state);
+    if (theirs && theirs->form == FORM_PER_SHARD)
+        return shape_count(&theirs->tensor->shape);
+    if (table && table->weight)
+        return table->weight->shards;
+    return export->view->spec.ranks ? view_distinct_shards(export->view, entry, false) : 0;
+}
+
+/* A count that cannot be read is left for the reading of the export to report. */
+static bool counts_agree(struct tensor *counts)
+{
+    struct error ignored;
+    double first = 0, other = 0;
+    int64_t at = 0, one = 1;
+    struct region element = {.tensor = counts, .dtype = counts->dtype, .start = &at, .size = &one};
+    for (; first == other && at < min_i64(shape_count(&counts->shape), MAX_PIECES); at++) {
+        if (region_read_number(&element, &other, &ignored) < 0)
+            return true;
+        first = at ? first : other;
+    }
+    return first == other;
+}
+
+static void cut_counts(struct export *export, struct out_key *key)
+{
+    key->shape.dim[0] = counts_wanted(export, key->entry);
+    if (!shape_equal(&key->shape, &key->entry->tensor->shape) && !counts_agree(key->entry->tensor))
+        export_refuse_inexact(export, "the shards of %s have different counts, and each new shard would get the first",
+                              key->entry->path);
+    for (int64_t shard = 0; shard < key->shape.dim[0]; shard++)
+        add_box(export, key, &(struct box){.ndim = 1, .start = {shard}, .size = {1}},
+                export->view->spec.ranks ? shard % export->view->spec.ranks : 0);
+}
+
 static void cut_tensor(struct export *export, struct out_key *key)
 {
     const struct view *view = export->view;
@@ -118,12 +160,10 @@ static void cut_tensor(struct export *export, struct out_key *key)
             if (piece->copy == 0 && piece_count(piece, key->shape.ndim) > 0)
                 add_original(plan, (struct chunk){.key = key, .start = piece->start, .size = piece->size},
                              piece->source.window, piece->source.packing);
+    } else if (counts_wanted(export, entry)) {
+        cut_counts(export, key);
     } else if (!view->spec.ranks || !view_can_cut(view, entry)) {
         cut_as_saved(export, key);
-    } else if (entry->form == FORM_PER_SHARD) {
-        key->shape.dim[0] = view_distinct_shards(view, entry, false);
-        for (int64_t shard = 0; shard < key->shape.dim[0]; shard++)
-            add_box(export, key, &(struct box){.ndim = 1, .start = {shard}, .size = {1}}, shard);
     } else {
         for (int64_t rank = 0; rank < view->spec.ranks; rank++)
             if (view_distinct_box(view, entry, rank, &box))
@@ -139,11 +179,11 @@ static bool is_past_limit(const struct export *export)
     uint64_t chunks = 0;
     vec_each (key, &plan->keys) {
         const struct entry *entry = key->entry;
-        if (!entry || !export->view->spec.ranks || !view_can_cut(export->view, entry))
-            continue;
-        int64_t shards = view_distinct_shards(export->view, entry, entry->form != FORM_PER_SHARD);
-        chunks +=
-            (uint64_t)(entry->form == FORM_PER_SHARD ? shards : min_i64(shards, shape_count(&entry->tensor->shape)));
+        if (entry && entry->form == FORM_PER_SHARD)
+            chunks += min_u64((uint64_t)counts_wanted(export, entry), MAX_PIECES + 1);
+        else if (entry && export->view->spec.ranks && view_can_cut(export->view, entry))
+            chunks +=
+                (uint64_t)min_i64(view_distinct_shards(export->view, entry, true), shape_count(&entry->tensor->shape));
     }
     return chunks > MAX_PIECES;
 }

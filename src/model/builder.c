@@ -30,6 +30,8 @@ static void walk_param(const void *record, void (*use)(struct pool *))
         use(param->weight->pool);
     for (size_t i = 0; i < param->state_count + param->missing_count; i++)
         use(param->states[i]->pool);
+    if (param->addable)
+        use(param->addable->pool);
     use(param->pool); /* This comes last, since the parameter itself may go with it. */
 }
 
@@ -313,6 +315,7 @@ struct model *model_assemble(struct model_parts *parts, struct arena *arena)
     model->references = 1;
     model->from = &parts->from;
     model->saved = model;
+    model->step = NONE;
     model->module_metadata = parts->from.module_metadata;
     model->params = make_pages(parts->params.count, NULL);
     model->extras = make_pages(extras, NULL);

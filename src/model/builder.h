@@ -45,5 +45,7 @@ struct entry *builder_new_state(struct builder *builder, const struct param *par
 
 /* priming.c: lists the missing states again, of all parameters or of those that the builder has touched. */
 void builder_plan_missing(struct builder *builder, bool of_all);
+/* lost.c: marks the parameters that have only some of their saved states, and reports each as damage. */
+void builder_find_lost_states(struct builder *builder);
 /* groups.c: replaces the groups by those that the JSON shows, or by the saved ones if it is NULL. */
 int builder_replace_groups(struct builder *builder, const json_t *shown, struct error *err);

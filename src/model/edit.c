@@ -150,6 +150,7 @@ static void rename_param(struct editor *editor, const struct param *param, const
     copy = copy ? copy : builder_copy_param(builder, param, 0);
     copy->fqn = fqn;
     copy->former_fqn = copy->former_optim_fqn = NULL;
+    copy->addable = NULL;
     for (size_t i = 0; i <= copy->state_count + copy->missing_count; i++) {
         struct entry *entry = (struct entry *)(i ? copy->states[i - 1] : copy->weight);
         if (!entry)
@@ -389,6 +390,7 @@ static void replace_entry(struct editor *editor, const struct entry *old, const 
     struct param *param = builder_copy_param(builder, before, 1);
     param->state_count = param->missing_count = 0;
     param->unplannable = NULL;
+    param->addable = NULL;
     for (size_t i = 0; i < before->state_count; i++)
         if (before->states[i] != old || entry)
             param->states[param->state_count++] = before->states[i] == old ? entry : before->states[i];
@@ -461,6 +463,7 @@ static int apply_optimizer(struct editor *editor, const struct edit *edit, struc
 {
     (void)err;
     editor->builder.model->chosen = edit->optimizer;
+    editor->builder.model->step = edit->step ? *edit->step : NONE;
     editor->replans = editor->replans_all = true;
     return 0;
 }

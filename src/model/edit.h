@@ -62,7 +62,10 @@ struct edit {
         bool trusts_masters; /* EDIT_MASTERS otherwise fails if a sample shows one to be stale */
         const struct change *change;
         const json_t *groups; /* as param_groups.json shows them; NULL brings back the saved ones */
-        const struct optimizer_kind *optimizer;
+        struct {
+            const struct optimizer_kind *optimizer;
+            const int64_t *step; /* the count for TorchRec's `iter`, or NULL */
+        };
     };
 };
 

@@ -113,10 +113,7 @@ static const struct entry *find_by(const struct model *model, const struct names
     char *name = xstrndup(folder, (size_t)(slash - folder));
     const struct param *param = current_param(model, named_in_path(names, name));
     free(name);
-    for (size_t i = 0; param && i < param->state_count + param->missing_count; i++)
-        if (entry_is_called(param->states[i], slash + 1))
-            return param->states[i];
-    return NULL;
+    return param ? param_state_in_path(param, slash + 1) : NULL;
 }
 
 const struct entry *model_find(const struct model *model, const char *path)
@@ -185,6 +182,14 @@ const struct entry *param_state(const struct param *param, const char *state)
         if (text_is(param->states[i]->state, state))
             return param->states[i];
     return NULL;
+}
+
+const struct entry *param_state_in_path(const struct param *param, const char *name)
+{
+    for (size_t i = 0; i < param->state_count + param->missing_count; i++)
+        if (entry_is_called(param->states[i], name))
+            return param->states[i];
+    return param->addable && entry_is_called(param->addable, name) ? param->addable : NULL;
 }
 
 bool param_is_optimized(const struct param *param)

@@ -19,8 +19,10 @@ struct param {
     const struct entry *weight;   /* NULL for a tie that only the optimizer names, and where a view has dropped it */
     const struct entry **states;  /* the present states, and after them the missing ones */
     size_t state_count, missing_count;
-    const char *unplannable;   /* why its missing states cannot be listed, or NULL */
-    const struct shape *shape; /* NULL if nothing shows it */
+    const struct entry *addable; /* a state that is not missing, but that a write may add; or NULL */
+    const char *lost_state;      /* the name of a state that its saved ones should have beside them, or NULL */
+    const char *unplannable;     /* why its missing states cannot be listed, or NULL */
+    const struct shape *shape;   /* NULL if nothing shows it */
 
     int64_t group;           /* or NONE */
     int64_t position;        /* orders the parameters of the optimizer; NONE if it is not one of them */
@@ -80,8 +82,11 @@ struct model {
 
     /* What priming goes by. */
     const struct optimizer_kind *chosen; /* by --optimizer, or NULL */
-    bool groups_alike;                   /* all groups have the same options, switched on alike */
-    struct exemplars *exemplars;         /* for each group, and last for the whole model */
+    int64_t step;                        /* by --step, or NONE */
+    bool has_scheduler;
+    bool states_alike;           /* There are groups, or the states of all but the tables fit one optimizer. */
+    bool groups_alike;           /* all groups have the same options, switched on alike */
+    struct exemplars *exemplars; /* for each group, and last for the whole model */
 };
 
 /* What a model is put together from. A parameter's weight and states are found by their `number`. */
@@ -104,7 +109,7 @@ const struct entry *model_extra_at(const struct model *model, int64_t number);
 const struct param *model_param(const struct model *model, const char *fqn);
 /* Takes the name as it stands in a path, under model/ or optim/. */
 const struct param *model_param_in_path(const struct model *model, const char *name);
-/* Missing states are found too. */
+/* Missing and addable states are found too. */
 const struct entry *model_find(const struct model *model, const char *path);
 /* Finds an entry by its `root_path`. */
 const struct entry *model_follow(const struct model *model, const char *root_path);
@@ -126,6 +131,8 @@ bool model_has_optimizer(const struct model *model);
 
 /* Present states only. NULL if there is none, or for a NULL parameter. */
 const struct entry *param_state(const struct param *param, const char *state);
+/* Finds a present, missing or addable state by the last component of its path. */
+const struct entry *param_state_in_path(const struct param *param, const char *name);
 /* Whether it is in a group or has states, and so has a folder under optim/. */
 bool param_is_optimized(const struct param *param);
 /* The parameter's own master, else that of its tie; NULL unless there is one of the weight's shape. */

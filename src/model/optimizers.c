@@ -14,6 +14,7 @@
 #define ROWS(name) {name, FORM_ROWS, TYPE_FLOAT32}
 #define MAYBE_ROWS(name) {name, FORM_ROWS, TYPE_FLOAT32, .optional = true}
 #define MAYBE_ITER {"iter", FORM_PER_SHARD, TYPE_INT64, .optional = true}
+#define ACCUMULATOR .initial_option = "initial_accumulator_value", .of_constructor = true
 #define SWITCHES "'maximize':false,'foreach':null,'differentiable':false"
 #define BETAS "'betas':[0.9,0.999],'eps':1e-8"
 #define ADAM "'lr':0.001," BETAS ",'amsgrad':false,'capturable':false,'fused':null," SWITCHES
@@ -32,7 +33,7 @@ const struct optimizer_kind OPTIMIZERS[] = {
      "{'lr':0.001," BETAS ",'weight_decay':0,'decoupled_weight_decay':false,'capturable':false," SWITCHES "}", {STEP, MOMENTS}},
     {"adagrad", "lr_decay initial_accumulator_value foreach", "",
      "{'lr':0.01,'lr_decay':0,'eps':1e-10,'weight_decay':0,'initial_accumulator_value':0,'fused':null," SWITCHES "}",
-     {STEP, {"sum", .initial_option = "initial_accumulator_value"}}},
+     {STEP, {"sum", ACCUMULATOR}}},
     {"adadelta", "rho eps", "betas", "{'lr':1.0,'rho':0.9,'eps':1e-6,'weight_decay':0,'capturable':false," SWITCHES "}", {STEP, {"square_avg"}, {"acc_delta"}}},
     {"rmsprop", "centered alpha", "", "{'lr':0.01,'momentum':0,'alpha':0.99,'eps':1e-8,'centered':false,'weight_decay':0,'capturable':false," SWITCHES "}",
      {STEP, {"square_avg"}, {"momentum_buffer", .only_if = "momentum"}, {"grad_avg", .only_if = "centered"}}},
@@ -53,7 +54,7 @@ const struct optimizer_kind OPTIMIZERS[] = {
 
     {"torchrec_rowwise_adagrad", "lr_decay initial_accumulator_value", "foreach",
      "{'lr':0.01,'lr_decay':0.0,'eps':1e-10,'weight_decay':0.0,'initial_accumulator_value':0.0,'maximize':false}",
-     {STEP, {"sum", FORM_ROWS_KEPT, .initial_option = "initial_accumulator_value"}}},
+     {STEP, {"sum", FORM_ROWS_KEPT, ACCUMULATOR}}},
     {"fbgemm_adagrad", .fused = true, .states = {TABLE("momentum1")}},
     {"fbgemm_rowwise_adagrad", .fused = true, .states = {ROWS("momentum1"), MAYBE_ROWS("prev_iter"), MAYBE_ROWS("row_counter"), MAYBE_ITER}},
     {"fbgemm_adam", .fused = true, .states = {TABLE("momentum1"), TABLE("exp_avg_sq"), MAYBE_ROWS("row_counter"), MAYBE_ITER}},
@@ -118,10 +119,16 @@ const struct state_rule *optimizer_rule(const struct optimizer_kind *kind, const
 {
     if (kind->fused != (strchr(state, '.') != NULL))
         return NULL;
-    for (const struct state_rule *rule = kind->states; rule < kind->states + MOST_RULES && rule->name; rule++)
+    for (const struct state_rule *rule = kind->states; rule->name; rule++)
         if (text_is(rule->name, text_last(state, '.')))
             return rule;
     return NULL;
+}
+
+bool rule_is_required(const struct state_rule *rule, int ndim)
+{
+    return !rule->only_if && !rule->optional && !text_is(rule->name, "step") &&
+           (!rule->axes || (rule->axes == 2) == (ndim >= 2));
 }
 
 json_t *optimizer_defaults(const struct optimizer_kind *kind)

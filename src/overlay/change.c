@@ -90,7 +90,7 @@ static int prime_state(struct primer *primer, const struct param *param, const s
                             .base = state->is_master ? BASE_WEIGHT : BASE_CONSTANT};
     memcpy(change.constant, state->value, sizeof change.constant);
     rows_add_change(primer->overlay, path, &change);
-    if (state->is_master && param->weight->changed_ns)
+    if (state->is_master && param->weight && param->weight->changed_ns)
         return copy_written_weight(primer->overlay, param->weight, path, state->dtype, err);
     return 0;
 }
@@ -183,14 +183,16 @@ static int prime_all(struct primer *primer, struct priming *priming, struct erro
 /* It looks first, so that nothing is made on disk where there is nothing to do. */
 int change_prime(struct overlay *overlay, struct priming *priming, struct error *err)
 {
-    struct primer primer = {.overlay = overlay, .model = overlay_model(overlay), .priming = priming};
+    struct asking asking = {.state = priming->state, .witnesses = &(struct iter_witnesses){0}};
+    struct primer primer = {.overlay = overlay, .model = overlay_model(overlay), .priming = priming, .asking = asking};
     int rc = prime_all(&primer, priming, err);
     model_drop(primer.model);
     if (rc < 0 || priming->dry_run || !(primer.count || (priming->made_group && priming->fqns.count)))
         return rc;
     if (overlay_begin(overlay, err) < 0)
         return -1;
-    primer = (struct primer){.overlay = overlay, .model = overlay->current, .priming = priming, .stores = true};
+    primer = (struct primer){
+        .overlay = overlay, .model = overlay->current, .priming = priming, .asking = asking, .stores = true};
     return overlay_end(overlay, prime_all(&primer, priming, err), err);
 }
 
@@ -227,7 +229,11 @@ static int store_patch(struct overlay *overlay, const char *path, const struct r
     if (!entry || entry->tensor->dtype != part->tensor->dtype ||
         !shape_equal(&entry->tensor->shape, &part->tensor->shape))
         return fail(err, ESTALE, "it was reverted while the value was being written");
-    struct primer primer = {.overlay = overlay, .model = overlay->current, .written = entry->state, .stores = true};
+    struct primer primer = {.overlay = overlay,
+                            .model = overlay->current,
+                            .asking.state = entry->state,
+                            .written = entry->state,
+                            .stores = true};
     struct change over_saved = {.fqn = entry->fqn,
                                 .state = entry->state,
                                 .dtype = entry->tensor->dtype,

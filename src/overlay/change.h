@@ -7,6 +7,7 @@
 
 struct priming {
     strings fqns;
+    const char *state; /* the one that the user has named, or NULL */
     bool dry_run;
     const json_t *options; /* for the group, if one has to be made */
     void (*report)(void *context, const char *path, const struct initial_state *state);

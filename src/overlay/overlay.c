@@ -160,11 +160,12 @@ static int refresh(struct overlay *overlay, struct error *err)
     return rc;
 }
 
-static const struct model *with_missing_states(const struct model *saved, const struct optimizer_kind *chosen)
+static const struct model *with_missing_states(const struct model *saved, const struct overlay_options *options)
 {
     struct error cannot_fail;
     struct editor *editor = editor_begin(saved, NULL);
-    editor_apply(editor, &(struct edit){.kind = EDIT_OPTIMIZER, .optimizer = chosen}, &cannot_fail);
+    editor_apply(editor, &(struct edit){.kind = EDIT_OPTIMIZER, .optimizer = options->chosen, .step = options->step},
+                 &cannot_fail);
     return editor_end(editor, 0);
 }
 
@@ -197,7 +198,7 @@ struct overlay *overlay_open(struct index *index, const struct overlay_options *
     }
     lock_init(&overlay->lock, LOCK_OVERLAY);
     lock_set_repair(&overlay->lock, repair, overlay);
-    overlay->base = with_missing_states(index_model(index), options->chosen);
+    overlay->base = with_missing_states(index_model(index), options);
     if (options->keeps_values)
         overlay_keep_values(overlay);
     if (refresh(overlay, err) == 0)

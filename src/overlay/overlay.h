@@ -11,6 +11,7 @@
 struct overlay_options {
     bool ignored; /* --no-overlay */
     const struct optimizer_kind *chosen;
+    const int64_t *step; /* --step, or NULL */
     bool inexact, allow_overwrite;
     bool keeps_values; /* overlay_keep_values() holds from before the first model is loaded until the end */
 };

@@ -2,6 +2,7 @@
 
 #include "overlay/change.h"
 #include "store/disk.h"
+#include "tensor/derive.h"
 
 static int check_view(const struct node *node, struct error *err)
 {
@@ -41,9 +42,6 @@ int node_check_writable(const struct node *node, struct error *err)
         return 0;
     if (node->kind != KIND_TENSOR)
         return fail(err, EACCES, "only tensors, and the root's param_groups.json, can be written");
-    if (node->entry->form == FORM_PER_SHARD && node->rank != WHOLE_VIEW &&
-        shape_count(&node->entry->tensor->shape) != view_ranks(node->subtree->view))
-        return fail(err, EACCES, "this rank's value is only a repeat; write the whole state instead");
     if (entry_of(node)->stored && !node->tree->settings->overlay.allow_overwrite)
         return fail(err, EACCES,
                     "it was saved in the checkpoint; mount with --allow-overwrite to replace it in the overlay");
@@ -140,14 +138,34 @@ static int commit_groups(const struct node *node, struct window window, struct e
     return rc;
 }
 
+/* A rank's count stands for those of all shards, unless each rank has an element of its own that has a value. */
+static bool sets_all_shards(const struct node *node)
+{
+    const struct entry *entry = node->entry;
+    return entry->form == FORM_PER_SHARD && node->rank != WHOLE_VIEW &&
+           (entry->origin == ORIGIN_MISSING || shape_count(&entry->tensor->shape) != view_ranks(node->subtree->view));
+}
+
+static int write_all_shards(const struct node *node, struct tensor *count, struct arena *arena, struct error *err)
+{
+    struct region given = region_whole(count), whole = region_whole(node->entry->tensor);
+    uint8_t element[16];
+    if (!shape_equal(&count->shape, &(struct shape){.ndim = 1, .dim = {1}}))
+        return fail(err, EINVAL, "the value has shape %s, not [1]", shape_text(&count->shape).text);
+    if (region_read(&given, count->dtype, 0, dtype_size(count->dtype), element, err) < 0)
+        return -1;
+    struct tensor *repeated = tensor_constant(arena, count->dtype, &whole.tensor->shape, element);
+    return change_write(overlay_of(node), node->entry->path, &whole, repeated, err);
+}
+
 static int commit_tensor(const struct node *node, struct window window, struct error *err)
 {
     struct tensor value = {0};
     struct arena arena = {0};
     const struct region *region = &node->shard.region;
-    int rc = form_read(node->form, window, region, &value, &arena, err) < 0
-                 ? -1
-                 : change_write(overlay_of(node), entry_of(node)->path, region, &value, err);
+    int rc = form_read(node->form, window, region, &value, &arena, err) < 0 ? -1
+             : sets_all_shards(node) ? write_all_shards(node, &value, &arena, err)
+                                     : change_write(overlay_of(node), entry_of(node)->path, region, &value, err);
     tensor_release(&value);
     arena_free(&arena);
     return rc;
@@ -168,7 +186,7 @@ int edit_commit(struct tree *tree, const char *path, int fd, struct error *err)
 
 static int prime(const struct node *node, const char *fqn, struct error *err)
 {
-    struct priming priming = {0};
+    struct priming priming = {.state = node->kind == KIND_TENSOR ? node->entry->state : NULL};
     vec_push(&priming.fqns, fqn);
     int rc = change_prime(overlay_of(node), &priming, err);
     vec_free(&priming.fqns);

@@ -3,6 +3,7 @@
 #include "base/nearest.h"
 #include "export/form.h"
 #include "format/claims.h"
+#include "model/priming.h"
 #include "tensor/cast.h"
 
 void glob_set_add(struct glob_set *globs, const char *glob)
@@ -112,14 +113,15 @@ int select_for_priming(struct glob_set *globs, const struct model *model, bool a
     model_optimized(model, &optimized);
     vec_each (param, &optimized) {
         lacks_any |= (*param)->missing_count > 0;
-        if (selects_param(globs, *param))
+        if (selects_param(globs, *param) && (has_globs || all || !param_may_be_stateless(model, *param)))
             vec_push(fqns, (*param)->fqn);
     }
     vec_free(&optimized);
     /* Where groups say what is trained, a weight outside them is primed only if it is asked for by its very name. */
     bool takes_any = !model->saved->groups.count && (has_globs || all);
     model_each_param(param, model) if (!param_is_optimized(param) && could_be_trained(param->weight) &&
-                                       (names_exactly(globs, param) || (takes_any && selects_param(globs, param))))
+                                       (names_exactly(globs, param) || (takes_any && selects_param(globs, param))) &&
+                                       (has_globs || model->chosen || !param_may_be_stateless(model, param)))
         vec_push(fqns, param->fqn);
     if (!has_globs && !all && !model->groups.count && !lacks_any)
         return fail(err, EINVAL,

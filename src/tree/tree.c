@@ -139,10 +139,7 @@ static const struct entry *entry_in(const struct node *folder, const char *stem)
         const struct path_node *file = path_tree_file(model_extras(model), folder->place, stem);
         return file ? model_extra_at(model, ((const struct entry *)file->thing)->number) : NULL;
     }
-    for (size_t i = 0; i < folder->param->state_count + folder->param->missing_count; i++)
-        if (entry_is_called(folder->param->states[i], stem))
-            return folder->param->states[i];
-    return NULL;
+    return param_state_in_path(folder->param, stem);
 }
 
 static int child_entry(const struct node *folder, const char *name, unsigned flags, struct node *child,

@@ -65,12 +65,39 @@ primes_to() {
 		'ns_steps=5, ns_coefficients=(3.4, -4.7, 2.0), momentum=0.95, nesterov=True -> momentum_buffer=0'
 }
 
+# two_groups FIRST SECOND [MORE]: a.pt has parameters a and b without state, in groups with these options.
+two_groups() {
+	forge "groups = [dict($1, params=['a']), dict($2, params=['b'])]
+torch_save('a.pt', dict(model={'a': T([2]), 'b': T([2])}, optimizer={'state': {}, 'param_groups': groups}, ${3-}))"
+}
+
+RPROP='etas=(0.5, 1.2), step_sizes=(1e-6, 50)'
+
 @test "each parameter takes the values of its own group" {
-	forge '
-groups = [{"lr": 0.1, "lr_decay": 0, "initial_accumulator_value": n, "params": [name]} for n, name in ((1, "a"), (2, "b"))]
-torch_save("a.pt", {"model": {"a": T([2]), "b": T([2])}, "optimizer": {"state": {}, "param_groups": groups}})'
+	two_groups "lr=1, $RPROP" "lr=2, $RPROP"
 	ckptfs prime a.pt
-	equal "$(states a.pt a) $(states a.pt b)" "step=0 sum=1 step=0 sum=2"
+	equal "$(states a.pt a) $(states a.pt b)" "prev=0 step=0 step_size=1 prev=0 step=0 step_size=2"
+}
+
+needs_inexact_under_scheduler() {
+	two_groups "lr=2, ${1%|*}" "lr=2, ${1%|*}" "${1#*|}"
+	refused ckptfs prime a.pt
+	says scheduler --inexact
+	ckptfs prime --inexact a.pt
+	[[ $(states a.pt a) == *=2* ]]
+}
+
+@test "a state that starts at the rate is inexact under a scheduler" {
+	for_each needs_inexact_under_scheduler "initial_lr=4, $RPROP|" "initial_lr=2, lambd=1e-4, t0=1e6|" \
+		"$RPROP|lr_scheduler={'patience': 10}"
+}
+
+@test "Adagrad's sum starts at the constructor's value, which groups that disagree do not show" {
+	two_groups "lr_decay=0, initial_accumulator_value=1" "lr_decay=0, initial_accumulator_value=2"
+	refused ckptfs prime a.pt
+	says initial_accumulator_value --inexact
+	ckptfs prime --inexact a.pt
+	equal "$(states a.pt a) $(states a.pt b)" "step=0 sum=1 step=0 sum=1"
 }
 
 @test "what cannot resume exactly takes --inexact" {
@@ -90,6 +117,62 @@ del state["optim"]["state"]["b"]["exp_avg_sq"]
 dcp("ckpt", state)'
 	ckptfs prime ckpt
 	equal "$(ckptfs ls ckpt | columns origin path | grep ^primed | cut -d/ -f2 | uniq)" c
+}
+
+reports_lost() {
+	forge "state = training({'a': T([2]), 'b': T([2])}, stepped='ab')
+states, group = state['optim']['state'], state['optim']['param_groups'][0]
+${1#* }
+dcp('ckpt', state)"
+	exits 1 ckptfs check ckpt
+	says "error.optim/b/${1%% *}.*is lost"
+	exits 0 ckptfs info ckpt
+	says "optim/b/${1%% *}: is lost"
+	exits 0 ckptfs export ckpt export/dcp out
+	says "lost.*${1%% *} of"
+	exits 0 ckptfs export ckpt export/model.safetensors weights
+	never_says lost
+}
+
+@test "check, info and exports report partly saved state" {
+	for_each reports_lost \
+		"exp_avg_sq del states['b']['exp_avg_sq']" \
+		"exp_avg states['b'] = {'step': states['b']['step']}" \
+		"step del states['b']['step']; state['step'] = 3" \
+		"exp_avg_sq for one in states.values(): del one['exp_avg_sq']" \
+		"max_exp_avg_sq group['amsgrad'] = True; states['a']['max_exp_avg_sq'] = T([2])" \
+		"exp_avg del states['b']['exp_avg'], state['optim']['param_groups']"
+}
+
+is_not_damage() {
+	forge "state = training({'a': T([2]), 'b': T([2, 2])}, stepped='ab')
+states, groups = state['optim']['state'], state['optim']['param_groups']
+$1
+torch_save('a.pt', state)"
+	exits 0 ckptfs check a.pt
+}
+
+@test "states that rightly differ between parameters are no damage" {
+	for_each is_not_damage \
+		"groups[:] = [adamw_group(['a']) | {'amsgrad': True}, adamw_group(['b'])]; states['a']['max_exp_avg_sq'] = T([2])" \
+		"states['b'] = {'momentum_buffer': T([2, 2])}" \
+		"states['b']['exp_avg'] = {'codes': T([4]), 'scale': T([1])}" \
+		"groups[0] = dict(lr=1, betas=(0.9, 0.99), weight_decay=0, foreach=None, params=['a', 'b'])
+states.update(a={'exp_avg': T([2])}, b={'exp_avg': T([2, 2])})" \
+		"groups[0] = dict(lr=1, beta2_decay=-0.8, d=1, params=['a', 'b'])
+states.update(a={'variance': T([2])}, b={'row_var': T([2, 1]), 'col_var': T([1, 2])})"
+}
+
+@test "a step alone does not tell the optimizer" {
+	forge '
+for rank in range(2):
+    state = {0: {"step": T([], [3]), "exp_avg": T([4], start=rank), "exp_avg_sq": T([4], start=rank)}}
+    for run, group in ("known", adamw_group([0]) | {"decoupled_weight_decay": True}), ("unknown", {"params": [0]}):
+        torch_save(f"{run}/model_world_size_2_rank_{rank}.pt", {"w": T([2, 4])})
+        torch_save(f"{run}/optim_world_size_2_rank_{rank}.pt", {"state": state, "param_groups": [group]})'
+	equal "$(ckptfs info --json known | jq .optimizer) $(ckptfs info --json unknown | jq .optimizer)" '"adamw" null'
+	exits 0 ckptfs check known
+	equal "$(ckptfs info --json "$FIXTURES/dcp-torchao-adamw8bit/ckpt" | jq -r .optimizer)" 'adam|adamw'
 }
 
 @test "without an optimizer, prime guesses neither the optimizer nor the parameters" {
@@ -120,14 +203,6 @@ dcp("ckpt", state)'
 	has_values mnt "$case/expected.tsv"
 	equal "$(ckptfs ls "$case/ckpt" 'optim/head.bias/*' | columns dtype origin | xargs)" \
 		"float32 primed float32 primed float32 saved float32 primed"
-}
-
-@test "TorchRec: iter is primed with an element for each shard" {
-	ckpt=$FIXTURES/torchrec-missing-iter/ckpt
-	ckptfs prime "$ckpt"
-	equal "$(ckptfs ls "$ckpt" '*.iter' | columns path dtype shape | sort)" \
-		"$(grep -F .iter "$FIXTURES/torchrec-rowwise-adagrad/expected.tsv" | cut -f1-3 | tr '\t' ' ' | sort)"
-	equal "$(ckptfs cat "$ckpt" optim/sparse.embedding_bags.by_row.weight/by_row.iter.bin | numbers d8)" "0 0 0"
 }
 
 @test "torch_xla: a primed state is cut like its parameter" {

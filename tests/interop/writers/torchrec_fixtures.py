@@ -20,6 +20,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, batched_embedding_kernel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -108,10 +109,15 @@ class AdamKernelStandIn(SplitTableBatchedEmbeddingBagsCodegen):
         self.split_embedding_weights()[table][rows] -= self.get_learning_rate() * mean / (variance.sqrt() + self.EPS)
 
 
-def build(fused_params):
-    """The sharded model and its optimizer, on the default process group, of any size."""
+def build(fused_params, fused_by_table=None, data_parallel=(), dense_kind=torch.optim.Adagrad):
+    """The sharded model and its optimizer, on the default process group, of any size.
+
+    `fused_by_table` gives tables optimizers of their own, and the tables in `data_parallel` go to the dense one.
+    """
     torch.manual_seed(0)
     model = Recommender()
+    for table, kind in (fused_by_table or {}).items():
+        _apply_optimizer_in_backward(kind, model.sparse.embedding_bags[table].parameters(), {"lr": 0.1})
     world_size = dist.get_world_size()
     last = world_size - 1
     sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1, **fused_params})
@@ -122,6 +128,7 @@ def build(fused_params):
             "by_row": sharding_plan.row_wise(compute_kernel="fused"),
             "by_column": sharding_plan.column_wise(ranks=[last, 0, last], compute_kernel="fused"),
             "few_rows": sharding_plan.row_wise(compute_kernel="fused"),
+            **{table: sharding_plan.data_parallel() for table in data_parallel},
         },
         sharder=sharder,
         local_size=world_size,
@@ -129,29 +136,39 @@ def build(fused_params):
         device_type="cpu",
     )
     kernel = contextlib.nullcontext()
-    if fused_params["optimizer"] in (EmbOptimType.ADAM, EmbOptimType.PARTIAL_ROWWISE_ADAM):
+    if fused_params.get("optimizer") in (EmbOptimType.ADAM, EmbOptimType.PARTIAL_ROWWISE_ADAM):
         kernel = mock.patch.object(batched_embedding_kernel, "SplitTableBatchedEmbeddingBagsCodegen", AdamKernelStandIn)
     torch.manual_seed(1 + dist.get_rank())
     with kernel:
         model = DistributedModelParallel(
             model, device=torch.device("cpu"), plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
         )
-    dense = {name: parameter for name, parameter in model.named_parameters() if name.startswith("head.")}
-    dense_optimizer = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adagrad(parameters, lr=0.1))
+    dense = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if name.startswith("head.") or any(f".{table}." in name for table in data_parallel)
+    }
+    dense_optimizer = KeyedOptimizerWrapper(dense, lambda parameters: dense_kind(parameters, lr=0.1))
     return model, CombinedOptimizer([model.fused_optimizer, dense_optimizer])
 
 
-def train(model, optimizer, steps):
+def batch(generator):
+    return KeyedJaggedTensor.from_lengths_sync(
+        keys=[f"{name}_ids" for name in TABLES],
+        values=torch.cat([torch.randint(rows, (2 * BATCH,), generator=generator) for rows, _ in TABLES.values()]),
+        lengths=torch.full((len(TABLES) * BATCH,), 2),
+    )
+
+
+def train(model, optimizer, steps, without_gradient=()):
     """Take the steps numbered in `steps`; a batch depends only on the step and the rank."""
     for step in steps:
         generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
-        features = KeyedJaggedTensor.from_lengths_sync(
-            keys=[f"{name}_ids" for name in TABLES],
-            values=torch.cat([torch.randint(rows, (2 * BATCH,), generator=generator) for rows, _ in TABLES.values()]),
-            lengths=torch.full((len(TABLES) * BATCH,), 2),
-        )
+        features = batch(generator)
         optimizer.zero_grad()
         nn.functional.mse_loss(model(features), torch.randn(BATCH, 3, generator=generator)).backward()
+        for parameter in without_gradient:
+            parameter.grad = None
         optimizer.step()
 
 
