@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "codec/pickle_build.h"
+#include "model/parallel_cut.h"
 #include "store/fileset.h"
 #include "tensor/tensor.h"
 
@@ -26,6 +27,8 @@ struct item {
     bool is_side_root; /* It is the root of a part whose file name says that it is neither model nor optimizer. */
     bool sharded;      /* Rank files recorded how it is cut. */
     bool lost;         /* Its name is known, and nothing else. */
+
+    const struct parallel_cut *cut; /* It may be set for the dict of a parameter's states. */
 
     struct claims *claims; /* what files have said of it, until that is settled */
     const char *path;      /* where the naming has put it */

@@ -24,6 +24,7 @@
 #define GROUP_FIELDS(F) \
     F(options, options) F(tensor_options, tensor_options) F(optimizer, optimizer)
 #define PARAM_FIELDS(F) \
+    F(cut_axis, cut.axis) F(cut_parts, cut.parts) F(cut_sizes, cut.sizes) F(cut_is_padded, cut.is_padded) \
     F(fqn, fqn) F(former_fqn, former_fqn) F(param_group, group) F(position, position) F(is_listed, is_listed) \
     F(optimizer, optimizer) F(saved_name, saved_name) F(nested_states, nested_states) F(extra_state, extra_state) \
     F(former_optim_fqn, former_optim_fqn)

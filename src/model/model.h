@@ -7,6 +7,7 @@
 
 #include "base/path_tree.h"
 #include "model/optimizers.h"
+#include "model/parallel_cut.h"
 #include "model/provenance.h"
 
 /* A name in the model's state dict or in an optimizer, with all that belongs to it. Buffers count as parameters. */
@@ -29,6 +30,8 @@ struct param {
     bool is_listed;          /* its group lists it; a primed parameter can also join the only group by itself */
     int64_t optimizer;       /* the saved optimizer that it belongs to */
     struct value saved_name; /* its name or id in that optimizer; absent if it is the FQN or there is none */
+
+    struct parallel_cut cut;
 
     /* In these two, a reference stands for each entry. */
     struct value nested_states; /* a dict of the states that were not one tensor or number, as they were saved */

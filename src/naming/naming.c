@@ -205,6 +205,8 @@ static void place_owner(struct placer *placer, const struct optimizer *optimizer
     param->group = param->is_listed ? (int64_t)placer->parts->groups.count + owner->group : NONE;
     param->position = placer->position++;
     param->optimizer = (int64_t)placer->parts->from.optimizers.count;
+    if (owner->item && owner->item->cut)
+        param->cut = *owner->item->cut;
     if (optimizer->by_id)
         param->saved_name = value_new_int(saved->values, owner->id);
     else if (!text_is(owner->fqn, owner->saved_name))

@@ -42,6 +42,31 @@ load helpers
 	problems_say 'tensor.parallel' extra/
 }
 
+@test "DeepSpeed: without param_shapes, a lost rank leaves the buffers unnamed" {
+	copy_case "$FIXTURES/deepspeed-v015-moe"
+	rm ckpt/*/zero_pp_rank_0_*
+	mount_at mnt ckpt
+	silent find mnt/ -path 'mnt/optim/*' -type f
+	problems_say zero_pp_rank_0_mp_rank_00_optim_states.pt
+}
+
+@test "DeepSpeed: lost tensor-parallel files are not taken for sequence parallelism" {
+	copy_case "$FIXTURES/deepspeed-autotp-zero1"
+	rm ckpt/*/*mp_rank_01*
+	exits 1 ckptfs check ckpt
+	says mp_rank_01
+}
+
+@test "DeepSpeed: universal/ refuses experts that it cannot share out, and a lost folder of them is noticed" {
+	local moe=$FIXTURES/deepspeed-v015-moe/ckpt
+	refused ckptfs export "$moe" 'views/skip=*experts.1.*/export/universal' out
+	says ep_size --inexact
+	ckptfs export "$moe" export/universal out
+	rm -r out/*/zero/*experts.1.bias
+	exits 1 ckptfs check out
+	says experts.1.bias experts.3.bias
+}
+
 @test "DeepSpeed: state that was offloaded to NVMe is reported" {
 	copy_case "$FIXTURES/deepspeed-zero3-subgroups"
 	mkdir -p ckpt/global_step3/offloaded_tensors/rank0

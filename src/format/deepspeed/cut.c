@@ -2,11 +2,12 @@
  *
  * Stages 1 and 2 lay a group's parameters end to end, pad the whole, and give each rank an equal stretch of it.
  * Stage 3 pads each parameter by itself, and a rank's buffer is its stretch of each, end to end. */
+#include <assert.h>
+
 #include "base/checked.h"
 #include "format/deepspeed/deepspeed.h"
+#include "format/deepspeed/experts.h"
 #include "tensor/derive.h"
-
-static const char EXPERTS[] = "deepspeed_experts.";
 
 /* One state of one buffer, over all the ranks. */
 struct cutter {
@@ -77,15 +78,6 @@ static void measure(struct cutter *cutter)
     }
 }
 
-static const char *expert_number(const char *name, int64_t *number)
-{
-    const char *at = strstr(name, EXPERTS);
-    at = at ? at + strlen(EXPERTS) : NULL;
-    size_t digits = at ? strspn(at, "0123456789") : 0;
-    *number = digits && digits < 7 ? strtoll(at, NULL, 10) : -1;
-    return *number < 0 ? NULL : at;
-}
-
 /* param_shapes numbers a rank's experts from zero; the expert files, and so the tree, number them over all ranks. */
 static bool name_experts(struct cutter *cutter, const struct map *per_rank)
 {
@@ -102,8 +94,7 @@ static bool name_experts(struct cutter *cutter, const struct map *per_rank)
         if (!at || !listed)
             return false;
         for (int64_t copy = 0; copy < cutter->copies; copy++)
-            cutter->names[(size_t)copy * count + i] = arena_format(
-                arena, "%.*s%d%s", (int)(at - name), name, (int)(copy * each + local), at + strspn(at, "0123456789"));
+            cutter->names[(size_t)copy * count + i] = expert_renumbered(arena, name, copy * each + local);
     }
     return true;
 }
@@ -262,6 +253,7 @@ static int cut_state(struct cutter *cutter, const char *state, enum dtype dtype,
     struct saved *saved = cutter->ds->saved;
     const struct ds_buffer *buffer = cutter->buffer;
     __attribute__((cleanup(arena_free))) struct arena scratch = {0};
+    assert(buffer->partitions > 0);
     size_t partitions = (size_t)partitions_in_use(cutter);
     struct tensor **stretches = arena_alloc(&scratch, partitions, sizeof *stretches);
     for (size_t i = 0; i < partitions; i++)
@@ -379,6 +371,7 @@ int ds_cut_buffers(struct ds *ds, struct error *err)
     for (struct ds_slice *slice = ds->slices; slice < ds->slices + ds->slice_count; slice++) {
         const struct ds_flat **by_rank = xcalloc((size_t)slice->ranks, sizeof *by_rank);
         struct map per_rank = {0};
+        ds_list_by_fragments(ds, slice);
         count_local_experts(ds, slice, &per_rank);
         for (size_t b = 0, count = slice->frozen.count; rc == 0 && b < count + slice->buffers.count; b++) {
             struct cutter cutter = {ds,

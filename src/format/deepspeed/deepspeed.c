@@ -44,10 +44,12 @@ void ds_add_to_group(struct ds *ds, int64_t group, const char *name)
 struct survey {
     int64_t slices, ranks, layer_ranks;
     bool has_plain_model;
+    bool has_parallel_files; /* Some rank has files of one kind in two slices. */
 };
 
 static void survey_names(struct ds *ds, struct survey *survey)
 {
+    struct map seen = {0};
     vec_each (name, &ds->listing->files) {
         struct ds_name parsed = ds_parse_name(*name);
         if (parsed.kind == DS_OTHER)
@@ -56,6 +58,11 @@ static void survey_names(struct ds *ds, struct survey *survey)
         survey->slices = max_i64(survey->slices, parsed.slice + 1);
         survey->ranks = max_i64(survey->ranks, parsed.kind == DS_EXPERT_OPTIMIZER ? 0 : parsed.rank + 1);
         survey->layer_ranks = max_i64(survey->layer_ranks, parsed.kind == DS_LAYER ? parsed.slice + 1 : 0);
+        if (parsed.kind == DS_MODEL || parsed.kind == DS_RANK_MODEL || parsed.kind == DS_OPTIMIZER) {
+            const char *key = arena_format(&ds->saved->arena, "%d %d %d", parsed.kind, parsed.bf16, parsed.rank);
+            survey->has_parallel_files |= map_get(&seen, key) != NULL;
+            map_put(&seen, key, key);
+        }
         survey->has_plain_model |= parsed.kind == DS_MODEL;
         ds->stage3 |= parsed.kind == DS_RANK_MODEL;
         ds->has_layers |= parsed.kind == DS_LAYER;
@@ -63,10 +70,30 @@ static void survey_names(struct ds *ds, struct survey *survey)
         if (parsed.kind == DS_OPTIMIZER)
             ds->optimizer_prefix = parsed.bf16 ? "bf16_" : "";
     }
+    map_free(&seen);
     ds->universal = ds_is_universal(ds->saved->files, ds->listing);
     ds->stage3 &= !(ds->universal && survey->has_plain_model); /* one made for any stage has both */
     vec_each (name, &ds->listing->folders)
         ds->offloaded |= text_is(*name, "offloaded_tensors");
+}
+
+void ds_read_config(struct ds *ds, struct value config)
+{
+    ds->experts_last |= value_is_true(value_get(config, "use_data_before_expert_parallelism"));
+    ds->round_robin |= value_is_true(value_get(value_get(config, "zero_optimization"), "round_robin_gradients"));
+    ds->saved->order_unreliable |= ds->round_robin;
+}
+
+/* Ulysses passes its sequence-parallel ranks off as model-parallel ones: in tp_degree, or in older releases in the
+ * names of the files. They are ranks of one ZeRO group, and only mp_world_size says so. */
+static void merge_slices(struct ds *ds, struct survey *survey)
+{
+    survey->slices = 1;
+    vec_each (name, &ds->listing->files) {
+        struct ds_name parsed = ds_parse_name(*name);
+        parsed.slice = 0;
+        ds_note_file(ds, *name, parsed);
+    }
 }
 
 /* The sizes come from the first model file that can be read, so that a lost last rank is noticed. */
@@ -80,19 +107,19 @@ static void read_topology(struct ds *ds, struct survey *survey)
             continue;
         struct packed bytes = {window_whole(fileset_add(ds->saved->files, ds->listing->folder, *name))};
         bool opened = torchsave_open(&save, bytes, true, &ignored) == 0;
-        struct value sizes = value_get(save.root, "checkpoint_parallel_dimensions"),
-                     config = value_get(save.root, "ds_config");
+        struct value sizes = value_get(save.root, "checkpoint_parallel_dimensions");
         int64_t stages = value_int_or(value_get(sizes, "pp_degree"), 1), slices;
         tp = value_int_or(value_get(sizes, "tp_degree"), tp);
         if (!value_is_set(sizes) && !tp)
             survey->slices = max_i64(survey->slices, value_int_or(value_get(save.root, "mp_world_size"), 1));
         if (checked_mul(stages, tp, &slices))
             survey->slices = max_i64(survey->slices, slices);
+        if (value_int_or(value_get(save.root, "mp_world_size"), 0) == 1 && stages == 1 && !ds->has_layers &&
+            !survey->has_parallel_files)
+            merge_slices(ds, survey);
         recorded_ranks = value_int_or(value_get(save.root, "dp_world_size"), 0);
-        ds->experts_last = value_is_true(value_get(config, "use_data_before_expert_parallelism"));
+        ds_read_config(ds, value_get(save.root, "ds_config"));
         ds->auto_ep = value_length(value_get(save.root, "ds_autoep_layers")) > 0;
-        ds->saved->order_unreliable =
-            value_is_true(value_get(value_get(config, "zero_optimization"), "round_robin_gradients"));
         torchsave_close(&save);
         if (opened)
             break;
@@ -163,6 +190,26 @@ static void weights_from_masters(struct ds *ds)
     }
 }
 
+/* Stage 3 sorts a group's parameters by dtype, and no file keeps the order that they had. Its placeholders have the
+ * dtypes. */
+static bool is_sorted_by_dtype(struct ds *ds, const struct ds_slice *slice)
+{
+    enum dtype dtype = DT_NONE;
+    int64_t group = -1;
+    vec_each (buffer, &slice->buffers) {
+        vec_each (parameter, &buffer->parameters) {
+            const struct item *weight = saved_find(ds->saved, ds_model(ds, slice->part), parameter->name);
+            if (!weight || !weight->tensor)
+                continue;
+            if (dtype && buffer->group == group && weight->tensor->dtype != dtype)
+                return true;
+            dtype = weight->tensor->dtype;
+            group = buffer->group;
+        }
+    }
+    return false;
+}
+
 /* Layers and experts are not listed anywhere, but the optimizer knows their parameters. */
 static void find_lost_weights(struct ds *ds)
 {
@@ -207,12 +254,14 @@ static int read_all(struct ds *ds, struct error *err)
         return -1;
     for (int rank = 0; rank < ds->tp_degree; rank++)
         claims_settle(saved, ds->slices[rank].part, 1);
+    saved->order_unreliable |= ds->stage3 && is_sorted_by_dtype(ds, ds->slices);
     if (ds_cut_buffers(ds, err) < 0)
         return -1;
     if (ds->tp_degree > 1 && ds_join_ranks(ds, err) < 0)
         return -1;
     if (ds->universal && ds_read_universal(ds, err) < 0)
         return -1;
+    ds_note_cuts(ds);
     struct part *parts[] = {ds->main, ds->model_rest, ds->optimizer_rest, ds->by_rank};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         claims_settle(saved, parts[i], 1);
@@ -254,6 +303,7 @@ static void free_buffers(ds_buffers *buffers)
 {
     vec_each (buffer, buffers) {
         vec_free(&buffer->flats);
+        vec_free(&buffer->fragments);
         vec_free(&buffer->parameters);
     }
     vec_free(buffers);

@@ -15,6 +15,12 @@ struct ds_parameter {
     int64_t padding; /* elements between it and the next */
 };
 
+/* The stretch of one rank's partition that holds some or all of a parameter. */
+struct ds_fragment {
+    const char *name;
+    int64_t start, count;
+};
+
 /* One rank's value of one state of a buffer. */
 struct ds_flat {
     const char *state;
@@ -28,7 +34,8 @@ struct ds_flat {
 struct ds_buffer {
     VEC(struct ds_parameter) parameters;
     VEC(struct ds_flat) flats;
-    int64_t group; /* of the optimizer; -1 if unknown */
+    VEC(struct ds_fragment) fragments; /* of all ranks; kept only where no file lists the parameters */
+    int64_t group;                     /* of the optimizer; -1 if unknown */
     int64_t partitions;
     bool of_experts;
 };
@@ -52,6 +59,7 @@ struct ds {
     const char *optimizer_prefix; /* "bf16_" or ""; NULL without ZeRO files */
     bool stage3, universal, offloaded, has_layers, has_experts, auto_ep;
     bool experts_last; /* an expert's partitions are on neighbouring ranks, which is not the default */
+    bool round_robin;  /* The parameters of a group were dealt out among the ranks. */
     struct map present, buffer_names, grouped;
     json_t *ties;        /* {second name: stored name} */
     struct value groups; /* a list of the options of each, in saved->values */
@@ -90,6 +98,12 @@ int ds_store(struct ds *ds, struct tensor *stored, struct tensor *derived, const
 struct ds_buffer *ds_buffer_at(ds_buffers *buffers, size_t index);
 int ds_read_shapes(struct ds *ds, ds_buffers *buffers, struct value shapes, struct unfolder *unfolder,
                    struct error *err);
+/* Notes the options of a ds_config that move parameters within the buffers. */
+void ds_read_config(struct ds *ds, struct value config);
+int ds_read_fragments(struct ds *ds, struct ds_slice *slice, struct value mappings, struct unfolder *unfolder,
+                      struct error *err);
+/* Gives their parameters to the buffers that have fragments, once the weights are settled. */
+void ds_list_by_fragments(struct ds *ds, struct ds_slice *slice);
 int ds_add_flat(struct ds *ds, struct ds_buffer *buffer, const char *state, int rank, struct value value,
                 struct unfolder *unfolder, struct error *err);
 /* One rank's masters, and the state dict of the optimizer that steps them. */
@@ -105,4 +119,5 @@ int ds_read_models(struct ds *ds, struct error *err);
 int ds_read_optimizers(struct ds *ds, struct error *err);
 int ds_cut_buffers(struct ds *ds, struct error *err);
 int ds_join_ranks(struct ds *ds, struct error *err);
+void ds_note_cuts(struct ds *ds);
 int ds_read_universal(struct ds *ds, struct error *err);

@@ -104,3 +104,16 @@ int ds_join_ranks(struct ds *ds, struct error *err)
     free(joiner.shards);
     return rc;
 }
+
+/* A run on one tensor-parallel rank has the record too, and may be resumed on several. */
+void ds_note_cuts(struct ds *ds)
+{
+    struct rules rules;
+    rules_read(&rules, ds->tp_info);
+    const struct item *states = saved_find(ds->saved, saved_find(ds->saved, ds->main->root, "optimizer"), "state");
+    item_each (owner, rules.usable ? states : NULL) {
+        struct parallel_cut cut = rules_cut(&rules, owner->name, ds->saved->values);
+        owner->cut = owner->cut ? owner->cut : arena_copy(&ds->saved->arena, &cut, sizeof cut);
+    }
+    rules_free(&rules);
+}

@@ -180,7 +180,11 @@ static int read_first_of_slice(struct ds *ds, struct ds_slice *slice, struct unf
         (describes && add_json(unfolder, value_get(root, "universal_checkpoint_info"), ds->tp_info, err) < 0) ||
         ds_read_shapes(ds, &slice->buffers, value_get(root, "param_shapes"), unfolder, err) < 0)
         return -1;
-    if (read_weights(ds, slice->part, value_get(root, "module"), "", "module.", unfolder, err) < 0)
+    struct value module = value_get(root, "module");
+    struct item *model = ds_model(ds, ds->main);
+    if (!model->container.ref && value_class(module)) /* This keeps the _metadata. */
+        model->container = copier_like(&unfolder->walk.copier, module, NULL, 0);
+    if (read_weights(ds, slice->part, module, "", "module.", unfolder, err) < 0)
         return -1;
     return ds->universal ? 0 : read_plain_optimizer(ds, slice, unfolder, err);
 }
@@ -202,8 +206,10 @@ static int use_file(void *context, size_t index, struct unfolder *unfolder, stru
     if (name.kind == DS_EXPERT && !ds->auto_ep)
         return read_weights(ds, slice->part, root, "", "", unfolder, err);
     if (name.kind == DS_EXPERT || name.kind == DS_EXPERT_OPTIMIZER) {
-        problems_add_about(ds->saved->problems, (struct problem){.severity = PROBLEM_NOTE, .file = unfolder->walk.name},
-                           "nothing that is read says which parameters it is of, so it is under extra/");
+        if (value_kind(value_get(root, "optimizer")) != VALUE_NONE) /* Under ZeRO the file holds nothing else. */
+            problems_add_about(ds->saved->problems,
+                               (struct problem){.severity = PROBLEM_NOTE, .file = unfolder->walk.name},
+                               "nothing that is read says which parameters it is of, so it is under extra/");
         return unfold(unfolder, root, saved_child(ds->saved, ds->by_rank->root, text_last(unfolder->walk.name, '/')),
                       err);
     }
@@ -229,6 +235,7 @@ int ds_read_models(struct ds *ds, struct error *err)
             add(&batch, ds_file(ds, kind, rank, number), (struct ds_name){kind, rank, number});
     vec_each (name, &ds->listing->files) {
         struct ds_name parsed = ds_parse_name(*name);
+        parsed.slice = ds->slice_count > 1 ? parsed.slice : 0;
         if (parsed.kind == DS_LAYER || parsed.kind == DS_EXPERT || parsed.kind == DS_EXPERT_OPTIMIZER)
             add(&batch, fileset_add(ds->saved->files, ds->listing->folder, *name), parsed);
     }

@@ -84,24 +84,25 @@ int ds_check_identity(const struct unfolder *unfolder, struct error *err)
 bool deepspeed_is_complete(struct fileset *files, const char *folder)
 {
     const struct listing *listing = fileset_list(files, folder);
-    int64_t optimizers = 0, ranks = 0;
+    int64_t optimizers = 0, ranks = 0, slices = 1;
     bool sharded = false, has_model = false;
     vec_each (name, &listing->files) {
         struct ds_name parsed = ds_parse_name(*name);
         struct file *file = parsed.kind == DS_OTHER ? NULL : fileset_add(files, folder, *name);
         if (file && !file_is_whole(file))
             return false;
-        optimizers += parsed.kind == DS_OPTIMIZER && parsed.slice == 0;
+        optimizers += parsed.kind == DS_OPTIMIZER;
         if (has_model || (parsed.kind != DS_MODEL && parsed.kind != DS_RANK_MODEL))
             continue;
         struct torchsave save;
         struct error ignored;
         has_model = torchsave_open(&save, (struct packed){window_whole(file)}, false, &ignored) == 0;
         ranks = value_int_or(value_get(save.root, "dp_world_size"), 0);
+        slices = max_i64(value_int_or(value_get(save.root, "mp_world_size"), 1), 1);
         sharded = value_is_set(value_get(save.root, "param_shapes"));
         torchsave_close(&save);
     }
-    return has_model && (!sharded || optimizers >= ranks || ds_is_universal(files, listing));
+    return has_model && (!sharded || optimizers / slices >= ranks || ds_is_universal(files, listing));
 }
 
 bool ds_is_universal(struct fileset *files, const struct listing *listing)

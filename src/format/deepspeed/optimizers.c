@@ -99,6 +99,8 @@ int ds_read_groups(struct ds *ds, struct ds_slice *slice, struct value groups, s
 {
     for (size_t g = 0; g < min_u64(value_length(groups), MOST_BUFFERS); g++) {
         struct value group = value_at(groups, g), members = value_get(group, "params");
+        if (value_is_dict(group) && !value_length(group) && ds->universal) /* It only pads the list. */
+            break;
         if (g == value_length(ds->groups) && add_group(ds, group, unfolder, err) < 0)
             return -1;
         if (pickle_walk_step(&unfolder->walk, 1 + value_length(members), 0, err) < 0)
@@ -191,6 +193,10 @@ static int use_file(void *context, size_t rank, struct unfolder *unfolder, struc
     if (read_geometry(slice, optimizer, value_length(masters), unfolder, err) < 0 ||
         ds_read_partitions(ds, slice, (int)rank, masters, inner, unfolder, err) < 0)
         return -1;
+    ds_read_config(ds, value_get(root, "ds_config"));
+    if (!ds->round_robin && /* The mappings ignore the order that this makes. */
+        ds_read_fragments(ds, slice, value_get(optimizer, "param_slice_mappings"), unfolder, err) < 0)
+        return -1;
     struct value step = value_get(optimizer, "base_optimizer_state_step");
     for (size_t b = 0; value_is_set(step) && b < value_length(masters); b++)
         if (!value_is_set(value_get(value_at(inner, b), "step")) &&
@@ -246,13 +252,17 @@ int ds_read_optimizers(struct ds *ds, struct error *err)
     int rc = 0;
     for (struct ds_slice *slice = ds->slices; rc == 0 && slice < ds->slices + ds->slice_count; slice++) {
         VEC(struct torch_file) files = {0};
-        bool any = false;
+        bool any = false, all = true;
         for (int rank = 0; rank < slice->ranks; rank++)
             vec_push(&files,
                      torch_file_of(ds_file(ds, DS_OPTIMIZER, rank, slice->number), ds_global_rank(ds, slice, rank)));
         rc = unfold_each(ds->saved, files.at, files.count, use_file, &(struct batch){ds, slice}, err);
-        vec_each (file, &files)
+        vec_each (file, &files) {
             any |= file->used;
+            all &= file->used;
+        }
+        for (size_t b = 0; !all && b < slice->buffers.count; b++) /* A lost file may hold parameters whole. */
+            slice->buffers.at[b].fragments.count = 0;
         ds->saved->lost_optimizer |= !any;
         if (slice->buffers.count)
             check_steps(ds, slice->buffers.at);

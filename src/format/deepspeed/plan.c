@@ -1,6 +1,7 @@
 #include "format/deepspeed/plan.h"
 
 #include "base/checked.h"
+#include "codec/pickle_build.h"
 #include "tensor/derive.h"
 
 enum { MOST_PARTS = 1 << 16, MOST_SUB_PARTS = 1024, AFFINE_VERSION = 1 };
@@ -264,4 +265,35 @@ bool rules_plan(struct rules *rules, const char *name, struct tensor **shards, i
     plan->whole = whole->shape;
     vec_push(&plan->parts, (struct plan_part){.tensor = whole});
     return true;
+}
+
+struct parallel_cut cut_of_sub_parts(const json_t *spec, struct pickle *heap)
+{
+    struct parallel_cut cut = {.axis = json_integer_value(json_object_get(spec, "partition_dim"))};
+    const json_t *along = json_array_get(json_object_get(spec, "shape"), (size_t)cut.axis);
+    int64_t sizes[MOST_SUB_PARTS];
+    struct value items[MOST_SUB_PARTS];
+    int count = json_to_counts(along, sizes, MOST_SUB_PARTS);
+    bool are_equal = true;
+    for (int i = 0; i < count; i++) {
+        items[i] = value_new_int(heap, sizes[i]);
+        are_equal &= sizes[i] == sizes[0];
+    }
+    cut.parts = count > 0 ? count : json_integer_value(along);
+    cut.sizes = are_equal ? (struct value){0} : value_new_tuple(heap, items, (size_t)count);
+    return cut;
+}
+
+struct parallel_cut rules_cut(struct rules *rules, const char *name, struct pickle *heap)
+{
+    const struct sub_parts *parts = patterns_match(&rules->patterns[RULE_SUB_PARTS], name);
+    struct parallel_cut cut = {0};
+    if (patterns_match(&rules->patterns[RULE_TWO_PARTS], name))
+        cut.parts = 2;
+    else if (parts)
+        cut = cut_of_sub_parts(parts->spec, heap);
+    else if (patterns_match(&rules->patterns[RULE_ROWS], name))
+        cut.axis = 1;
+    cut.is_padded = patterns_match(&rules->patterns[RULE_VOCABULARY], name);
+    return cut;
 }

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "format/deepspeed/patterns.h"
+#include "model/parallel_cut.h"
 #include "tensor/resolve.h"
 
 enum rule {
@@ -45,3 +46,8 @@ void rules_free(struct rules *rules);
 bool rules_plan(struct rules *rules, const char *name, struct tensor **shards, int ranks, bool replicated,
                 struct plan *plan);
 void plan_free(struct plan *plan);
+
+/* Says how a parameter is to be cut for any number of ranks. Its `sizes` are made in the heap. */
+struct parallel_cut rules_cut(struct rules *rules, const char *name, struct pickle *heap);
+/* The same for one {shape, partition_dim} of parameter_with_sub_params. */
+struct parallel_cut cut_of_sub_parts(const json_t *spec, struct pickle *heap);

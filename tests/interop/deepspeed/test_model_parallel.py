@@ -92,16 +92,28 @@ class Mixture(nn.Module):
         return x.float().square().mean()
 
 
-def save_moe(folder, expert_parallel, config):
+def start_moe(expert_parallel, config, seed=1):
     zero_jobs.join()
     model = Mixture(expert_parallel)
     # Experts start as copies of one another, which would hide a mix-up.
-    torch.manual_seed(1 + dist.get_rank())
+    torch.manual_seed(seed + dist.get_rank())
     for weight in model.parameters():
         nn.init.normal_(weight, std=0.5)
     parts = split_params_into_different_moe_groups_for_optimizer({"params": list(model.parameters()), "name": "dense"})
-    engine = zero_jobs.start(model, torch.optim.AdamW(parts, lr=0.01), config)
-    zero_jobs.train(engine, range(2), lambda _: engine(torch.randn(2, 16, WIDTH).bfloat16()))
+    return zero_jobs.start(model, torch.optim.AdamW(parts, lr=0.01), config)
+
+
+def train_moe(engine, steps):
+    def loss(step):
+        torch.manual_seed(100 * step + dist.get_rank())
+        return engine(torch.randn(2, 16, WIDTH).bfloat16())
+
+    zero_jobs.train(engine, steps, loss)
+
+
+def save_moe(folder, expert_parallel, config):
+    engine = start_moe(expert_parallel, config)
+    train_moe(engine, range(2))
     engine.save_checkpoint(folder)
     first = groups._get_expert_parallel_rank(f"ep_size_{expert_parallel}") * (EXPERTS // expert_parallel)
 
@@ -122,6 +134,47 @@ def save_moe(folder, expert_parallel, config):
 def test_moe(ckptfs, tmp_path, expert_parallel, config):
     live = forked_ranks.launch(4, save_moe, tmp_path, expert_parallel, config)[0]
     tree_checks.assert_identical(tree_checks.read_tree(ckptfs.mount(tmp_path)), live)
+
+
+def go_on_with_moe(expert_parallel, config, save_to=None, load_from=None):
+    if load_from:
+        engine = start_moe(expert_parallel, config | zero_jobs.UNIVERSAL, seed=50)
+        engine.load_checkpoint(str(load_from))
+    else:
+        engine = start_moe(expert_parallel, config)
+        train_moe(engine, range(2))
+        engine.save_checkpoint(save_to)
+    train_moe(engine, range(2, 4))
+    return zero_jobs.live(engine)
+
+
+@pytest.mark.parametrize(("world_size", "expert_parallel"), [(2, 1), (4, 2), (4, 4)])
+def test_each_rank_resumes_with_its_own_experts(ckptfs, tmp_path, world_size, expert_parallel):
+    job = (world_size, go_on_with_moe, expert_parallel, zero(2) | BF16)
+    unbroken = forked_ranks.launch(*job, tmp_path)
+    resumed = forked_ranks.launch(*job, None, ckptfs.mount(tmp_path) / "export" / "universal")
+    for rank in range(world_size):
+        tree_checks.assert_identical(resumed[rank], unbroken[rank], f"rank {rank}")
+
+
+@pytest.mark.parametrize(("saved", "wanted"), [(1, 2), (2, 1)])
+def test_another_ep_size_fails_until_the_group_is_renamed(ckptfs, tmp_path, saved, wanted):
+    live = forked_ranks.launch(2, save_moe, tmp_path, saved, zero(2) | BF16)[0]
+    tree = ckptfs.mount(tmp_path, "--allow-overwrite")
+    job = (2, resave_moe, tree / "export" / "universal", wanted, tmp_path.with_name(f"{tmp_path.name}-again"))
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="AssertionError"):
+        forked_ranks.launch(*job)
+    groups_file = tree / "param_groups.json"
+    groups_file.write_text(groups_file.read_text().replace(f"ep_size_{saved}", f"ep_size_{wanted}"))
+    forked_ranks.launch(*job)
+    again = tree_checks.read_tree(ckptfs.mount(job[-1]), ("optim/",))
+    tree_checks.assert_identical(again, {path: each for path, each in live.items() if path.startswith("optim/")})
+
+
+def resave_moe(source, expert_parallel, folder):
+    engine = start_moe(expert_parallel, zero(2) | BF16 | zero_jobs.UNIVERSAL, seed=50)
+    engine.load_checkpoint(str(source))
+    engine.save_checkpoint(folder)
 
 
 def save_pipeline(folder, stages, config):

@@ -43,7 +43,14 @@ def load_at_both_stages(shapes, folder):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_deepspeed_loads_the_expected_values(ckptfs, case):
     rows = tree_checks.expected_rows(case)
-    folder = ckptfs.mount(case / "ckpt", *tree_checks.names_option(case)) / "export" / "universal"
+    has_experts = any("deepspeed_experts" in path for path in rows)
+    options = ["--inexact", "--allow-overwrite"] if has_experts else []
+    tree = ckptfs.mount(case / "ckpt", *tree_checks.names_option(case), *options)
+    if has_experts:
+        # The stand-in model is no MoE, and wants a folder for each expert. test_model_parallel.py resumes real ones.
+        groups = tree / "param_groups.json"
+        groups.write_text(groups.read_text().replace("ep_size_", "experts_"))
+    folder = tree / "export" / "universal"
     # One rank is enough: each reads whole files, and test_cross_resumes.py has several.
     for stage, loaded in forked_ranks.launch(1, load_at_both_stages, adam_parameters(case), folder)[0].items():
         found = {}

@@ -50,6 +50,38 @@ def test_zero(ckptfs, tmp_path, name):
     tree_checks.assert_identical(tree_checks.read_tree(ckptfs.mount(tmp_path)), live)
 
 
+def save_with_fp32_modules(folder, modules):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(3)))
+    for layer in model:
+        layer.register_forward_pre_hook(lambda module, inputs: inputs[0].to(module.weight.dtype))
+    config = zero(3, sub_group_size=1) | BF16 | {"data_types": {"keep_in_fp32_modules": modules}}
+    engine = zero_jobs.start(model, torch.optim.AdamW(model.parameters()), config)
+    zero_jobs.train(engine, range(2), lambda _: engine(torch.randn(8, 4)).square().mean())
+    engine.save_checkpoint(folder)
+    return zero_jobs.live(engine)
+
+
+@pytest.mark.parametrize("modules", [[], ["1"]], ids=["one-dtype", "two-dtypes"])
+def test_a_group_that_zero_3_sorted_by_dtype_has_no_known_order(ckptfs, tmp_path, modules):
+    live = forked_ranks.launch(2, save_with_fp32_modules, tmp_path, modules)[0]
+    tree = ckptfs.mount(tmp_path)
+    tree_checks.assert_identical(tree_checks.read_tree(tree), live)
+    assert (tree / "export" / "optimizer.pt").exists() == (not modules)
+
+
+def save_with_batch_norm(folder, stage):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    zero_jobs.start(model, torch.optim.AdamW(model.parameters()), zero(stage)).save_checkpoint(folder)
+    return model.state_dict()._metadata
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_the_versions_of_the_modules_are_exported(ckptfs, tmp_path, stage):
+    versions = forked_ranks.launch(1, save_with_batch_norm, tmp_path, stage)[0]
+    assert torch.load(ckptfs.mount(tmp_path) / "export" / "state.pt")["model"]._metadata == versions
+
+
 def stage_0_states(wrapper):
     """(parameter, its states) in the optimizer's order."""
     if isinstance(wrapper, FP16_Optimizer):

@@ -27,7 +27,7 @@ def join():
     deepspeed.init_distributed("gloo")
 
 
-def start(model, optimizer, config):
+def start(model, optimizer, config, **more):
     join()
     # DeepSpeed clips gradients by default, and plain torch does not.
     config = {
@@ -36,7 +36,7 @@ def start(model, optimizer, config):
         "zero_allow_untested_optimizer": True,
         **config,
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config, **more)[0]
 
 
 def train(engine, steps, loss=None):
