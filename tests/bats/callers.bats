@@ -210,7 +210,8 @@ need_namespaces() {
 
 @test "a writer outside the daemon's PID namespace stores valid values and no others" {
 	need_namespaces
-	unshare --pid --fork "$CKPTFS" mount -f "$UNPRIMED/ckpt" mnt 3>&- &
+	# The leak checker looks for its threads in /proc, which is another namespace's here.
+	ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 unshare --pid --fork "$CKPTFS" mount -f "$UNPRIMED/ckpt" mnt 3>&- &
 	local daemon=$! PREFIX=(into_state)
 	wait_until test -e mnt/index.tsv
 	for words in cp 'rsync -I' 'move mv'; do

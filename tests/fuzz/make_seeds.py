@@ -63,7 +63,7 @@ def seed_deepspeed_zero2():
     write("latest", b"s")
     torch_save("s/mp_rank_00_model_states.pt", {"module": {"w": T([4])}, "param_shapes": [OrderedDict(w=(4,))]})
     for rank in range(2):
-        state = {"zero_stage": 2, "partition_count": [2], "single_partition_of_fp32_groups": [T([2])]}
+        state = {"zero_stage": 2, "partition_count": [2], "single_partition_of_fp32_groups": [T([2], start=2 * rank)]}
         state["base_optimizer_state"] = zero_partition()
         torch_save(f"s/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt", {"optimizer_state_dict": state})
 
