@@ -1,6 +1,8 @@
 subdir('unit')
 subdir('fuzz')
 
+executable('reform', 'tools/reform.c', dependencies: core)
+
 test_file_systems = {'slowfs': files('tools/slowfs.c'), 'idlefs': files('bench/idlefs.c')}
 
 # These are loaded ahead of any sanitizer, so they are built without one.

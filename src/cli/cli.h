@@ -27,7 +27,7 @@ struct invocation {
     strings operands;
     struct settings settings;
     struct mount_options mount;
-    const char *like, *as, *sort, *part;
+    const char *like, *names_from, *as, *sort, *part;
     bool json, foreground, missing, tree, resumable, link, all, dry_run, help;
     int64_t top;
     double rtol, atol;

@@ -75,7 +75,7 @@ static int parse_form(struct invocation *call, const char *value, struct error *
 static int parse_assets(struct invocation *call, const char *value, struct error *err)
 {
     struct stat status;
-    call->settings.exports.hf_assets = resolved(call, value);
+    call->settings.naming.assets = call->settings.exports.hf_assets = resolved(call, value);
     return stat(value, &status) == 0 && S_ISDIR(status.st_mode)
                ? 0
                : fail(err, ENOTDIR, "--hf-assets %s: is not a folder", value);
@@ -208,7 +208,10 @@ static const struct option_row {
 
     {"--state", "DIR", 0, "keep the index and the overlay here", parse_state},
     {"--names", "FILE", 0, "the optimizer's parameters, one name a line in id order", parse_names},
-    {"--no-infer", NULL, 0, "never name the optimizer's ids from the model's order", FIELD(settings.naming.no_infer)},
+    {"--names-from", "CKPT", 0, "take those names from the groups of another checkpoint of the model",
+     FIELD(names_from)},
+    {"--no-infer", NULL, 0, "never name the optimizer's ids from the model's order or config.json",
+     FIELD(settings.naming.no_infer)},
     {"--model-key", "KEY", 0, "the container that holds the model", FIELD(settings.naming.model_key)},
     {"--optim-key", "KEY", 0, "the container that holds the optimizer", FIELD(settings.naming.optim_key)},
     {"--optimizer", "NAME", 0, "the optimizer, where the checkpoint does not show it", parse_optimizer},
@@ -358,6 +361,7 @@ void invocation_free(struct invocation *call)
     vec_free(&call->operands);
     vec_free(&call->mount.fuse);
     vec_free(&call->settings.naming.names);
+    vec_free(&call->settings.naming.group_sizes);
     vec_free(&call->settings.views);
     arena_free(&call->arena);
 }

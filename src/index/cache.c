@@ -20,7 +20,7 @@ static int build_in_memory(struct index *index, struct database *db, struct erro
     bool durable;
     if (database_open(db, IN_MEMORY, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err) < 0)
         return -1;
-    return index_build(db, &index->location, index->options, &durable, err) < 0 ? -1 : 0;
+    return index_build(db, &index->location, &index->options, &durable, err) < 0 ? -1 : 0;
 }
 
 static bool read_pieces(struct index *index, struct stored_tensor *stored)
@@ -74,11 +74,22 @@ static int stat_one(void *context, size_t index, size_t worker, struct error *er
     return known->adopted || file_is_as_stamped(known) ? 0 : fail(err, ESTALE, "%s has changed", known->name);
 }
 
+static bool has_same_naming_inputs(const struct index *index)
+{
+    struct naming_options now = *index->given;
+    struct arena arena = {0};
+    struct error ignored;
+    bool same = naming_options_complete(&now, &index->location, &arena, &ignored) == 0 &&
+                naming_inputs_digest(&now) == naming_inputs_digest(&index->options);
+    arena_free(&arena);
+    return same;
+}
+
 bool index_is_current(const struct index *index)
 {
     struct fileset now;
     struct error ignored;
-    bool current = true;
+    bool current = has_same_naming_inputs(index);
     location_init_files(&index->location, &now);
     vec_each (listing, &index->files.listings)
         current = current && fileset_list(&now, (*listing)->folder)->digest == (*listing)->digest;
@@ -113,7 +124,7 @@ static int build_on_disk(struct index *index, struct error *err)
     unlink(fresh);
     int rc = database_open(&db, fresh, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err) < 0
                  ? INDEX_UNWRITABLE
-                 : index_build(&db, &index->location, index->options, &durable, err);
+                 : index_build(&db, &index->location, &index->options, &durable, err);
     database_close(&db);
     if (rc == 0 && (!durable || rename(fresh, index->place.index) < 0)) {
         error_set(err, EIO, "%s", durable ? strerror(errno) : "a file of the checkpoint could not be read");
@@ -176,14 +187,17 @@ struct index *index_open(struct location *location, const char *state, const str
     index->location = *location;
     *location = (struct location){0};
     index->path = location_path(&index->location);
-    index->options = options;
-    place_find(&index->place, state, index->path, options);
+    index->given = options;
+    index->options = *options;
+    int rc = naming_options_complete(&index->options, &index->location, &index->arena, err);
+    place_find(&index->place, state, index->path, &index->options);
     problems_init(&index->problems);
     location_init_files(&index->location, &index->files);
     lock_init(&index->lock, LOCK_INDEX);
     lock_set_repair(&index->lock, end_queries, &index->db);
 
-    int rc = open_or_build(index, err);
+    if (rc == 0)
+        rc = open_or_build(index, err);
     if (rc == INDEX_UNWRITABLE) {
         index->trouble = arena_strdup(&index->arena, err->text);
         rc = build_in_memory(index, &index->db, err);

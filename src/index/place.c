@@ -16,11 +16,9 @@ static char *home_folder(const char *variable, const char *usual)
 static char *describe_naming(const struct naming_options *options)
 {
     struct buffer text = {0};
-    uint64_t names = 0;
-    vec_each (name, &options->names)
-        names = XXH3_64bits_withSeed(*name, strlen(*name), names);
     if (options->names_file)
-        buffer_printf(&text, " --names (%zu names, %016" PRIx64 ")", options->names.count, names);
+        buffer_printf(&text, " --names (%zu names, %016" PRIx64 ")", options->names.count,
+                      naming_inputs_digest(options));
     if (options->model_key)
         buffer_printf(&text, " --model-key %s", options->model_key);
     if (options->optim_key)
@@ -47,9 +45,10 @@ void place_find(struct place *place, const char *state, const char *checkpoint, 
     char *cache = state ? xstrdup(state) : home_folder("XDG_CACHE_HOME", ".cache");
     char *data = state ? xstrdup(state) : home_folder("XDG_DATA_HOME", ".local/share"), *name = folder_name(checkpoint);
     *place = (struct place){.naming = describe_naming(options)};
-    if (cache && *place->naming)
+    uint64_t base = options->base_config ? naming_inputs_digest(options) : 0;
+    if (cache && (*place->naming || base))
         place->index = xformat("%s/%s/index-%016" PRIx64 ".sqlite", cache, name,
-                               (uint64_t)XXH3_64bits(place->naming, strlen(place->naming)));
+                               (uint64_t)XXH3_64bits_withSeed(place->naming, strlen(place->naming), base));
     else if (cache)
         place->index = xformat("%s/%s/index.sqlite", cache, name);
     if (data)

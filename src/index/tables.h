@@ -8,7 +8,7 @@
 #include "index/index.h"
 
 /* Raise it whenever a reader or the naming would find something else in the same files. */
-#define INDEX_VERSION 4
+#define INDEX_VERSION 5
 
 /* A tensor whose pieces are loaded on demand. */
 struct stored_tensor {
@@ -21,7 +21,8 @@ struct index {
     struct location location;
     char *path;
     struct place place;
-    const struct naming_options *options;
+    const struct naming_options *given;
+    struct naming_options options; /* Those that were given, completed from the files beside the checkpoint. */
     const char *trouble;
 
     struct fileset files;

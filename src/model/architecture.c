@@ -121,13 +121,19 @@ static int order_names(struct ordering *ordering, const strings *names, struct p
     return 0;
 }
 
-static int check_family(const json_t *config, const json_t *adapter, struct error *err)
+static int check_family(const json_t *config, struct error *err)
 {
-    const char *type = json_get_text(config, "model_type"), *kind = json_get_text(adapter, "peft_type");
+    const char *type = json_get_text(config, "model_type");
     if (!type)
         return fail(err, EINVAL, "config.json: has no model_type, so the order of the parameters is not known");
     if (!family_of(config))
         return fail(err, EINVAL, "config.json: the order of the parameters of a '%s' model is not known", type);
+    return 0;
+}
+
+static int check_adapter(const json_t *adapter, struct error *err)
+{
+    const char *kind = json_get_text(adapter, "peft_type");
     if (adapter && !text_is(kind, "LORA"))
         return fail(err, EINVAL, "adapter_config.json: the order of the parameters is known for LORA, but not for '%s'",
                     kind ? kind : "");
@@ -137,7 +143,7 @@ static int check_family(const json_t *config, const json_t *adapter, struct erro
 int architecture_order(const json_t *config, const json_t *adapter, const strings *names, struct param_place *places,
                        struct error *err)
 {
-    if (check_family(config, adapter, err) < 0)
+    if (check_family(config, err) < 0 || check_adapter(adapter, err) < 0)
         return -1;
     const struct family *family = family_of(config);
     const json_t *tied = json_object_get(config, "tie_word_embeddings");
@@ -177,7 +183,7 @@ static int64_t release_of(const char *version)
 int architecture_check_release(const json_t *config, const json_t *adapter, struct error *err)
 {
     const char *version = json_get_text(config, "transformers_version"), *peft = json_get_text(adapter, "peft_version");
-    if (check_family(config, adapter, err) < 0)
+    if ((adapter ? check_adapter(adapter, err) : check_family(config, err)) < 0)
         return -1;
     /* An adapter's config.json is that of its base model, which says nothing of the release that trained it. */
     if (!adapter && (release_of(version) < OLDEST_TRANSFORMERS || release_of(version) > NEWEST_TRANSFORMERS))

@@ -20,7 +20,8 @@ struct param_place {
 int architecture_order(const json_t *config, const json_t *adapter, const strings *names, struct param_place *places,
                        struct error *err);
 /* Fails unless the releases that wrote these files are known to have that order and rule of decay. This matters for
- * reading their ids; the order that a new job wants does not depend on who wrote its config.json. */
+ * reading their ids; the order that a new job wants does not depend on who wrote its config.json. With an adapter, the
+ * config is not looked at. */
 int architecture_check_release(const json_t *config, const json_t *adapter, struct error *err);
 /* Whether the release that wrote the config trains what architecture_to_trained() gives. Earlier ones train what they
  * save. */

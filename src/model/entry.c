@@ -37,7 +37,7 @@ const char *entry_origin_name(const struct entry *entry)
 
 const char *named_by_name(enum named_by named_by)
 {
-    static const char *const names[] = {"saved", "user", "order", "none"};
+    static const char *const names[] = {"saved", "user", "order", "none", "architecture"};
     return names[named_by];
 }
 

@@ -10,7 +10,7 @@
 /* The index stores the numbers of these four enums. */
 enum role { ROLE_MODEL, ROLE_STATE, ROLE_EXTRA };
 enum origin { ORIGIN_SAVED, ORIGIN_PRIMED, ORIGIN_WRITTEN, ORIGIN_PARTIAL, ORIGIN_MISSING };
-enum named_by { NAMED_SAVED, NAMED_USER, NAMED_ORDER, NAMED_NONE };
+enum named_by { NAMED_SAVED, NAMED_USER, NAMED_ORDER, NAMED_NONE, NAMED_ARCHITECTURE };
 /* What an extra is about, where a resumed run would differ without it. */
 enum topic { TOPIC_OTHER, TOPIC_SCHEDULER, TOPIC_RNG, TOPIC_DATA_POSITION, TOPIC_LOSS_SCALE, TOPIC_COUNT };
 

@@ -86,14 +86,20 @@ const char *shorten_like_weights(struct namer *namer, const char *name)
     return name;
 }
 
+const char *folder_of_model(struct namer *namer)
+{
+    const struct piece *piece = namer->weights.at[0].item->tensor->pieces.at;
+    const char *file = piece && piece_file(piece) ? piece_file(piece)->name : "", *slash = strrchr(file, '/');
+    return slash ? arena_strndup(&namer->saved->arena, file, (size_t)(slash - file)) : "";
+}
+
 /* PEFT saves a weight without the name of its adapter. That is "default", or the name of the folder that it is in. */
 static const char *as_peft_saves(struct namer *namer, const char *name)
 {
     struct arena *arena = &namer->saved->arena;
     if (!namer->weights.count || map_get(&namer->weights_by_fqn, name) || !text_after(name, "base_model."))
         return name;
-    const char *label = namer->model_part->label, *slash = strchr(label, '/');
-    const char *adapters[] = {"default", slash ? arena_strndup(arena, label, (size_t)(slash - label)) : label};
+    const char *adapters[] = {"default", folder_of_model(namer)};
     for (size_t i = 0; i < COUNT_OF(adapters); i++) {
         const struct weight *weight = map_get(&namer->weights_by_fqn, adapter_saved_name(arena, name, adapters[i]));
         if (weight)

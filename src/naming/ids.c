@@ -1,5 +1,5 @@
 /* Names the parameters of optimizers. Integer ids get names from the user, from what was saved with them, or from the
- * model's order where that leaves no choice. A choice is never made. */
+ * model's architecture or order where that leaves no choice. A choice is never made. */
 #include <inttypes.h>
 
 #include "base/checked.h"
@@ -90,6 +90,8 @@ static void leave_unnamed(struct namer *namer, struct optimizer *optimizer)
 {
     vec_each (owner, &optimizer->owners)
         (*owner)->fqn = (*owner)->numbered;
+    if (namer->why_unnamed)
+        problems_add(namer->saved->problems, PROBLEM_NOTE, "the optimizer's ids have no names: %s", namer->why_unnamed);
     if (optimizer->first_id)
         problems_add(namer->saved->problems, PROBLEM_NOTE,
                      "%s%sanother optimizer is saved too, so its ids count on from #%" PRId64 "; --optim-key picks one",
@@ -97,14 +99,15 @@ static void leave_unnamed(struct namer *namer, struct optimizer *optimizer)
     problems_add(
         namer->saved->problems, PROBLEM_NOTE,
         "the optimizer's parameters are saved under integer ids that the files do not name, so they are "
-        "optim/#<id>; pass --names FILE with one parameter name a line, in the order of the optimizer's groups");
+        "optim/#<id>; pass --names FILE with one parameter name a line, in the order of the optimizer's groups, or "
+        "--names-from CKPT");
 }
 
 static enum named_by infer_names(struct namer *namer)
 {
-    if (namer->options->no_infer || !namer->model || namer->lost_model)
+    if (namer->options->no_infer || !namer->weights.count || namer->lost_model)
         return NAMED_NONE;
-    return name_from_order(namer) ? NAMED_ORDER : NAMED_NONE;
+    return name_from_architecture(namer) ? NAMED_ARCHITECTURE : name_from_order(namer) ? NAMED_ORDER : NAMED_NONE;
 }
 
 static void name_from_files(struct namer *namer)

@@ -54,6 +54,7 @@ struct namer {
     struct map weights_by_storage; /* It gives the FQN of the first name. */
     VEC(struct optimizer) optimizers;
     const char *not_dense_weight, *not_dense_state; /* as in struct traits */
+    const char *why_unnamed;                        /* What kept config.json from naming the ids, or NULL. */
     bool lost_model, lost_optimizer;
 };
 
@@ -87,6 +88,8 @@ void shorten_names(struct arena *arena, const char **names, size_t count);
 void shorten_names_as_before(struct arena *arena, const char **names, size_t count);
 /* Takes out of a name the wrappers that the weights have lost. NULL if it lacks a prefix that they all had. */
 const char *shorten_like_weights(struct namer *namer, const char *name);
+/* The sub-folder that holds the model's files, or "". */
+const char *folder_of_model(struct namer *namer);
 /* Sets the FQNs of owners from these names, in the spelling that the weights have. */
 void adopt_names(struct namer *namer, struct owner **owners, const char **names, size_t count);
 
@@ -96,6 +99,15 @@ int name_owners(struct namer *namer, struct error *err);
 int name_from_user(struct namer *namer, struct error *err);
 /* order.c: names the owners of all the optimizers that are still unnamed, or returns false. */
 bool name_from_order(struct namer *namer);
+/* Whether something saved outside the model, such as a head or a second net, has the shape of a weight that they got.
+ */
+bool has_rival(struct namer *namer);
+/* trainer.c: the same for the optimizer of a Hugging Face Trainer. It may set `why_unnamed`. */
+bool name_from_architecture(struct namer *namer);
+/* Adds to `weights_by_fqn` the weights that are trained under other names than they are saved. */
+void learn_trained_names(struct namer *namer);
+/* lora.c: the same for the only optimizer, if the model is a LoRA adapter. */
+bool name_lora_pairs(struct namer *namer);
 
 /* deal.c */
 struct candidate_weight {

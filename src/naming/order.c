@@ -13,8 +13,7 @@ static bool holds_rival(const struct namer *namer, const struct item *item, cons
            map_get(shapes, shape_text(&item->tensor->shape).text);
 }
 
-/* Whether something saved outside the model, such as a head or a second net, has the shape of a matched weight. */
-static bool has_rival(struct namer *namer)
+bool has_rival(struct namer *namer)
 {
     static const char *const same_model[] = {"model", "pytorch_model", "pytorch_model_fsdp", NULL};
     struct map shapes = {0};

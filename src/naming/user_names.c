@@ -31,6 +31,24 @@ static int check_user_name(struct namer *namer, const struct owner *owner, size_
                 nearest.best ? nearest.best : "");
 }
 
+/* Some trainers drop a group that is empty, so those do not count. */
+static int check_group_sizes(const struct namer *namer, struct error *err)
+{
+    const struct naming_options *options = namer->options;
+    size_t next = 0;
+    vec_each (optimizer, &namer->optimizers) {
+        for (size_t g = 0; optimizer->by_id && g < optimizer->groups.count && next < options->group_sizes.count; g++) {
+            size_t size = value_length(value_get(optimizer->groups.at[g].options, "params"));
+            if (size && size != options->group_sizes.at[next++])
+                return fail(err, EINVAL,
+                            "%s: has a group of %zu parameters where this optimizer has one of %zu; give a checkpoint "
+                            "with the same groups",
+                            options->names_file, options->group_sizes.at[next - 1], size);
+        }
+    }
+    return 0;
+}
+
 /* The lines count through the ids of each optimizer in turn. */
 int name_from_user(struct namer *namer, struct error *err)
 {
@@ -56,8 +74,10 @@ int name_from_user(struct namer *namer, struct error *err)
         exact &= listed;
         optimizer->named_by = NAMED_USER;
     }
-    int rc = 0;
-    if (owners.count && (exact ? lines->count != total : lines->count < total))
+    int rc = check_group_sizes(namer, err);
+    if (owners.count)
+        learn_trained_names(namer);
+    if (rc == 0 && owners.count && (exact ? lines->count != total : lines->count < total))
         rc = fail(err, EINVAL,
                   "%s: has %zu names, but the optimizer has %zu parameters; give one name a line, in id order", file,
                   lines->count, total);

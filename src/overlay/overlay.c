@@ -90,7 +90,8 @@ static int check_identity(struct overlay *overlay, struct error *err)
                       overlay->base->from->path, overlay->folder, REMEDY);
         else if (!text_is(then, naming))
             rc = fail(err, ESTALE,
-                      "%s: its overlay was made with other naming options (%s); give the same again. Or: %s",
+                      "%s: its overlay was made with other naming options (%s); give the same again, and count a "
+                      "ckptfs.names as --names. Or: %s",
                       overlay->base->from->path, then && *then ? then + 1 : "none", REMEDY);
     }
     return database_check(db, err) < 0 ? -1 : rc;

@@ -99,7 +99,7 @@ torch_save("a.pt", {"state_dict": {"g": T([1]), "d": T([1])}, "optimizer_states"
 	equal "$(named_by torch-param-names)" saved
 	equal "$(named_by torch-positional-state)" order
 	equal "$(named_by torch-positional-state --no-infer)" none
-	equal "$(named_by safetensors-hf-trainer)" none
+	equal "$(named_by safetensors-hf-trainer)" architecture
 	equal "$(named_by safetensors-hf-trainer --names "$FIXTURES/safetensors-hf-trainer/param-names.txt")" user
 }
 

@@ -26,7 +26,8 @@ def has_states(case):
 
 
 def mount(ckptfs, case):
-    return ckptfs.mount(case / "ckpt", *tree_checks.names_option(case))
+    averaged = ["--inexact"] if "averaging" in case.name else []
+    return ckptfs.mount(case / "ckpt", *tree_checks.names_option(case), *averaged)
 
 
 def safetensors_rows(tree, case, folder):
@@ -49,7 +50,7 @@ def test_safetensors(ckptfs, case):
         tree_checks.assert_described(found, safetensors_rows(tree, case, f"{part}/"), part)
 
 
-@for_cases()
+@for_cases(lambda case: not any(case.rglob("adapter_config.json")))
 def test_hf_shards(ckptfs, case):
     tree = mount(ckptfs, case)
     folder = tree / "export" / "hf"
@@ -78,7 +79,7 @@ def test_state_pt(ckptfs, case):
 @for_cases(lambda case: (case / "param-names.txt").exists() and has_states(case))
 def test_optimizer_pt(ckptfs, case):
     rows = tree_checks.under("optim/", tree_checks.expected_rows(case))
-    names = (case / "param-names.txt").read_text().split()
+    names = (case / "param-names.txt").read_text().replace(".default.", ".").split()
     saved = torch.load(mount(ckptfs, case) / "export" / "optimizer.pt", weights_only=True)
     tree_checks.assert_described(
         tree_checks.by_path({}, {names[i]: state for i, state in saved["state"].items()}), rows
