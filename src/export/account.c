@@ -80,6 +80,8 @@ bool export_carry_value(struct export *export, struct value value, enum unpickle
                         struct value key)
 {
     struct value_check check = {.export = export, .unpickler = unpickler, .obstacle = value_obstacle(value, unpickler)};
+    if (!check.obstacle && value_is_set(key))
+        check.obstacle = value_obstacle(key, unpickler);
     value_each_reference(value, check_reference, &check);
     if (!check.obstacle) {
         value_each_reference(value, carry_reference, export);

@@ -27,8 +27,8 @@ void export_note(struct export *export, const char *format, ...) PRINTF_LIKE(2);
 void export_refuse(struct export *export, const char *format, ...) PRINTF_LIKE(2);
 /* For what the loader would take without complaint and then get wrong. It is refused, or with --inexact noted. */
 void export_refuse_inexact(struct export *export, const char *format, ...) PRINTF_LIKE(2);
-/* Carries a value with all the entries that it refers to, if it can be written for that unpickler. Otherwise it returns
- * false, and counts the value as left out under the key that `owner` has it by. */
+/* Carries a value with all the entries that it refers to, if it and its key can be written for that unpickler.
+ * Otherwise it returns false, and counts the value as left out under the key that `owner` has it by. */
 bool export_carry_value(struct export *export, struct value value, enum unpickler unpickler, const char *owner,
                         struct value key);
 void export_account(struct export *export);

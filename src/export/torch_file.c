@@ -66,7 +66,11 @@ void torch_writer_value(struct torch_writer *writer, const struct model *model, 
                         enum unpickler unpickler)
 {
     struct value_writer values = {.writer = writer, .model = model, .unpickler = unpickler};
-    pickle_value(&writer->pickle, value, unpickler, write_referent, &values);
+    const char *obstacle = value_obstacle(value, unpickler);
+    if (obstacle)
+        error_set(&writer->failure, EINVAL, "it would hold %s; use a view that leaves that out", obstacle);
+    else
+        pickle_value(&writer->pickle, value, unpickler, write_referent, &values);
 }
 
 static void add_small_entry(struct zip_writer *zip, struct vfile *file, const char *name, const char *bytes,

@@ -179,3 +179,16 @@ write("ckpt/scheduler.pt", torch_zip(b"\x80\2" + '"$1"' + b"."))'
 @test "a pickle past a limit stops the reading, and is not taken for damage" {
 	for_each stops_reading 'b"N" * (17 << 20)' 'b"(" * (17 << 20)' 'b"cm\n" + b"a" * 5000 + b"\n"'
 }
+
+@test "an option whose name is not UTF-8 is left out of an export, which says so" {
+	forge 'import pickle
+group = pickle.dumps({"state": {}, "param_groups": [{"lr": 0.5, "odd": 1, "params": [0]}]}, 2)
+torch_save("ckpt/model.pt", {"a.weight": T([1])})
+write("ckpt/optimizer.pt", torch_zip(group.replace(b"odd", b"od\xff")))'
+	for name in state.pt optimizer.pt; do
+		exits 0 ckptfs export ckpt export/$name $name
+		says 'not UTF-8'
+	done
+	ckptfs cat state.pt param_groups.json >groups.json
+	json_has groups.json 'map(keys) == [["lr", "params"]]'
+}
