@@ -26,6 +26,8 @@ CASES = [
     for file in sorted(Path(__file__).parents[2].glob("fixtures/*/expected.tsv"))
     if adam_parameters(file.parent) and "missing" not in file.parent.name
 ]
+# These are refused, for this reason, unless the user asks for them all the same.
+INEXACT = {"torch-lightning-averaging": "an average of the weights", "torch-torchao-adamw8bit": "not a dense tensor"}
 
 
 def load(shapes, stage, folder):
@@ -45,6 +47,10 @@ def test_deepspeed_loads_the_expected_values(ckptfs, case):
     rows = tree_checks.expected_rows(case)
     has_experts = any("deepspeed_experts" in path for path in rows)
     options = ["--inexact", "--allow-overwrite"] if has_experts else []
+    if case.name in INEXACT:
+        arguments = (case / "ckpt", "export/universal", ckptfs.scratch / "refused")
+        assert INEXACT[case.name] in ckptfs.run("export", *arguments, status=2).stderr
+        options.append("--inexact")
     tree = ckptfs.mount(case / "ckpt", *tree_checks.names_option(case), *options)
     if has_experts:
         # The stand-in model is no MoE, and wants a folder for each expert. test_model_parallel.py resumes real ones.
