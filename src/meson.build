@@ -43,6 +43,11 @@ core_sources = files(
   'export/form.c', 'export/state_dict.c', 'export/torch_file.c', 'export/vfile.c',
   'export/universal.c', 'export/universal_engine.c', 'export/universal_optimizer.c',
   'export/hf.c', 'export/hf_assets.c', 'export/hf_config.c', 'export/safetensors.c',
+  'model/steps.c',
+  'convert/carry.c', 'convert/cursor.c', 'convert/fit.c', 'convert/fit_groups.c', 'convert/pairs.c', 'convert/refill.c',
+  'convert/report.c', 'convert/rewrite.c', 'convert/rewrite_optimizer.c', 'convert/scheduler.c', 'convert/ties.c',
+  'export/dcp_extras.c', 'export/mirror.c', 'export/mirror_file.c', 'export/plain_model.c', 'export/resume.c',
+  'export/targets.c',
   'audit/check.c', 'audit/compare.c', 'audit/diff.c', 'audit/measure.c', 'audit/sweep.c',
   'audit/findings.c', 'audit/training.c',
   'tree/attributes.c', 'tree/checkpoint.c', 'tree/copy.c', 'tree/describe.c', 'tree/edit.c', 'tree/files.c',
@@ -53,7 +58,7 @@ program_sources = files(
   'vfs/caller.c', 'vfs/draft.c', 'vfs/hints.c', 'vfs/inodes.c', 'vfs/lookup.c', 'vfs/names.c', 'vfs/privacy.c',
   'vfs/reading.c', 'vfs/writing.c',
   'fuse/mount.c', 'fuse/operations.c',
-  'cli/cat.c', 'cli/check.c', 'cli/diff.c', 'cli/export.c', 'cli/info.c', 'cli/ls.c', 'cli/main.c', 'cli/mount.c',
+  'cli/cat.c', 'cli/check.c', 'cli/convert.c', 'cli/diff.c', 'cli/export.c', 'cli/info.c', 'cli/ls.c', 'cli/main.c', 'cli/mount.c',
   'cli/open.c', 'cli/options.c', 'cli/output.c', 'cli/prime.c', 'cli/revert.c', 'cli/stats.c', 'cli/sum.c',
 )
 

@@ -6,6 +6,7 @@
 #include "base/checked.h"
 #include "model/groups.h"
 #include "model/masters.h"
+#include "model/steps.h"
 
 static struct finding about(const char *path, enum severity severity)
 {
@@ -49,8 +50,7 @@ static size_t check_masters(const struct model *model, struct findings *findings
 {
     struct master_check check = {.progress = progress};
     struct error unused;
-    model_each_param(param, model)
-    {
+    model_each_param (param, model) {
         if (!master_is_comparable(param))
             continue;
         spans_add(&check.spans, check.params.count, shape_count(&param->weight->stored->shape));
@@ -76,43 +76,16 @@ static size_t check_masters(const struct model *model, struct findings *findings
     return count;
 }
 
-/* Where trainers keep their count of optimizer steps, and of those that a loss scaler has skipped. */
-static const struct {
-    const char *path, *key, *skipped;
-} COUNTERS[] = {
-    {.path = "extra/trainer_state", .key = "global_step"},            /* Hugging Face's Trainer */
-    {.path = "extra/global_steps", .skipped = "extra/skipped_steps"}, /* DeepSpeed */
-    {.path = "extra/global_step"},                                    /* Lightning */
-    {.path = "extra/train_state/step"},                               /* torchtitan */
-};
-
-static bool read_number(const struct entry *entry, const char *key, double *number)
-{
-    struct error ignored;
-    if (!entry || !entry->tensor)
-        return entry && value_number(key ? value_get(entry->value, key) : entry->value, number);
-    struct region region = region_whole(entry->tensor);
-    return region_count(&region) == 1 && region_read_number(&region, number, &ignored) == 0;
-}
-
-/* A parameter without a gradient is not stepped, so the optimizer's count is that of its most stepped parameter. */
 static void check_steps(const struct model *model, struct findings *findings)
 {
-    double most = -1, steps;
-    model_each_param(param, model) if (read_number(param_state(param, "step"), NULL, &steps) && steps > most) most =
-        steps;
-    for (size_t i = 0; most >= 0 && model->from->optimizers.count == 1 && i < COUNT_OF(COUNTERS); i++) {
-        double skipped = 0;
-        if (!read_number(model_find(model, COUNTERS[i].path), COUNTERS[i].key, &steps))
-            continue;
-        if (COUNTERS[i].skipped)
-            read_number(model_find(model, COUNTERS[i].skipped), NULL, &skipped);
-        if (steps != most && steps - skipped != most)
-            findings_add(findings, about(COUNTERS[i].path, PROBLEM_NOTE),
-                         "the trainer is at step %.17g, but the optimizer at step %.17g; unless steps were skipped or "
-                         "the optimizer was reset, they are from different saves",
-                         steps, most);
-    }
+    struct trainer_step trainer = model_trainer_step(model);
+    double steps = model_optimizer_step(model);
+    if (trainer.path && steps >= 0 && model->from->optimizers.count == 1 && trainer.count != steps &&
+        trainer.count - trainer.skipped != steps)
+        findings_add(findings, about(trainer.path, PROBLEM_NOTE),
+                     "the trainer is at step %.17g, but the optimizer at step %.17g; unless steps were skipped or "
+                     "the optimizer was reset, they are from different saves",
+                     trainer.count, steps);
 }
 
 void check_training(const struct model *model, struct findings *findings, struct coverage *coverage,
@@ -163,8 +136,9 @@ static void check_states(const struct model *model, struct findings *findings)
 {
     size_t lacking = 0;
     const char *first = NULL;
-    model_each_param(param, model) if ((param->missing_count || param->unplannable) && lacking++ == 0) first =
-        param->fqn;
+    model_each_param (param, model)
+        if ((param->missing_count || param->unplannable) && lacking++ == 0)
+            first = param->fqn;
     if (lacking && model->from->keys.count)
         findings_add(
             findings, about(NULL, PROBLEM_DAMAGE),

@@ -20,6 +20,7 @@ enum {
     TAKES_VIEW = 128,
     TAKES_CAT = 256,
     TAKES_CHECK = 512,
+    TAKES_CONVERT = 1024,
 };
 
 struct invocation {
@@ -27,7 +28,7 @@ struct invocation {
     strings operands;
     struct settings settings;
     struct mount_options mount;
-    const char *like, *names_from, *as, *sort, *part;
+    const char *like, *names_from, *as, *sort, *part, *dtype;
     bool json, foreground, missing, tree, resumable, link, all, dry_run, help;
     int64_t top;
     double rtol, atol;
@@ -47,7 +48,7 @@ struct command {
 };
 
 extern const struct command COMMAND_MOUNT, COMMAND_UNMOUNT, COMMAND_INFO, COMMAND_LS, COMMAND_CAT, COMMAND_EXPORT,
-    COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_DIFF, COMMAND_SUM;
+    COMMAND_CONVERT, COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_DIFF, COMMAND_SUM;
 
 /* options.c */
 int options_parse(struct invocation *call, int count, char **words, struct error *err);
@@ -76,6 +77,10 @@ const struct glob_set *select_operands(struct invocation *call, size_t first);
 int open_selected(struct invocation *call, struct opened *opened, struct error *err);
 /* EXIT_TROUBLE, after saying why, if everything is selected and damage has taken some of it; else 0. */
 int selection_status(struct invocation *call, const struct model *model);
+
+/* export.c: writes a node to disk as --part and --link ask. Returns 1 once OUT is there, and 0 if it waits for other
+ * parts. */
+int copy_out(struct invocation *call, struct node *node, const char *path, const char *out, struct error *err);
 
 /* output.c */
 void say(const char *format, ...) PRINTF_LIKE(1);  /* a line on standard error, safe for a terminal */

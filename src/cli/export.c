@@ -32,44 +32,54 @@ static int parse_part(const char *text, struct copy_options *options, struct err
     return 0;
 }
 
-static int copy(struct invocation *call, struct node *node, struct copy_options *options, struct error *err)
+int copy_out(struct invocation *call, struct node *node, const char *path, const char *out, struct error *err)
 {
     static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
+    struct copy_options options = {.link = call->link, .progress = &meter.progress};
+    if (call->part && parse_part(call->part, &options, err) < 0)
+        return -1;
+    meter_start(&meter, call->command == &COMMAND_CONVERT ? "converting" : "exporting");
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        sigaction(signals[i], &(struct sigaction){.sa_handler = cancel, .sa_flags = SA_RESTART | (int)SA_RESETHAND},
+                  NULL);
+    int rc = tree_copy(node, path, out, &options, err);
+    meter_stop(&meter);
+    if (rc == 0)
+        say("part %lld of %lld is written; %s appears when all are", (long long)options.part, (long long)options.parts,
+            out);
+    if (rc == 0 && tree_copy_attempts(out) > 1)
+        say("other parts for %s were written from another checkpoint, PATH, N or overlay state, and will not complete "
+            "this one; run every part alike, and remove the hidden folders .*.tmp.ckptfs-* that are left over",
+            out);
+    return rc;
+}
+
+/* Of a split export, only the first part says what the export lacks. */
+static int copy(struct invocation *call, struct node *node, bool is_first, struct error *err)
+{
     if (node_enter(node, err) < 0)
         return -1;
     struct node source = node_copy(node);
     size_t known = source.subtree ? problems_count(node_model(&source)->from->problems) : 0;
-    meter_start(&meter, "exporting");
-    for (size_t i = 0; i < COUNT_OF(signals); i++)
-        sigaction(signals[i], &(struct sigaction){.sa_handler = cancel, .sa_flags = SA_RESTART | (int)SA_RESETHAND},
-                  NULL);
-    options->progress = &meter.progress;
-    int rc = tree_copy(node, call->operands.at[1], call->operands.at[2], options, err);
-    meter_stop(&meter);
-    if (rc >= 0 && source.subtree && options->part == 0) {
+    int rc = copy_out(call, node, call->operands.at[1], call->operands.at[2], err);
+    if (rc >= 0 && source.subtree && is_first) {
         say_problems(&source, known);
         say_view_notes(&source);
         say_overlay(node_model(&source));
     }
-    if (rc == 0)
-        say("part %lld of %lld is written; %s appears when all are", (long long)options->part,
-            (long long)options->parts, call->operands.at[2]);
-    if (rc == 0 && tree_copy_attempts(call->operands.at[2]) > 1)
-        say("other parts for %s were written from another checkpoint, PATH, N or overlay state, and will not complete "
-            "this one; run every part alike, and remove the hidden folders .*.tmp.ckptfs-* that are left over",
-            call->operands.at[2]);
     node_release(&source);
     return rc < 0 ? -1 : 0;
 }
 
 static int run(struct invocation *call, struct error *err)
 {
-    struct copy_options options = {.link = call->link};
+    struct copy_options options = {0};
     struct tree *tree =
         call->part && parse_part(call->part, &options, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
     struct node node = {0};
-    int rc =
-        !tree || open_path(call, tree, call->operands.at[1], &node, err) < 0 ? -1 : copy(call, &node, &options, err);
+    int rc = !tree || open_path(call, tree, call->operands.at[1], &node, err) < 0
+                 ? -1
+                 : copy(call, &node, options.part == 0, err);
     node_release(&node);
     tree_free(tree);
     return rc;

@@ -5,8 +5,7 @@ static void say_unplannable(const struct model *model)
 {
     struct tally unplannable = {0};
     bool has_optimizer = false;
-    model_each_param(param, model)
-    {
+    model_each_param (param, model) {
         has_optimizer |= param_is_optimized(param);
         if (param->unplannable && unplannable.count++ == 0)
             unplannable.first = param->unplannable;

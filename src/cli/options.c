@@ -95,6 +95,27 @@ static int parse_step(struct invocation *call, const char *value, struct error *
                : fail(err, EINVAL, "--step %s: must be a count, from 0 up", value);
 }
 
+static int parse_target(struct invocation *call, const char *value, struct error *err)
+{
+    error_set(err, EINVAL, "--to %s: must be one of", value);
+    for (const struct target *target = TARGETS; target < TARGETS + TARGET_COUNT; target++) {
+        call->settings.exports.target = target;
+        if (text_is(target->name, value))
+            return 0;
+        error_append(err, " %s,", target->name);
+    }
+    error_append(err, " and any other layout needs --like TEMPLATE");
+    return -1;
+}
+
+static int parse_world_size(struct invocation *call, const char *value, struct error *err)
+{
+    int64_t *size = &call->settings.exports.world_size;
+    return text_to_count(value, size) && *size > 0 && *size <= MAX_RANKS
+               ? 0
+               : fail(err, EINVAL, "--world-size %s: must be a count, from 1 to %d", value, MAX_RANKS);
+}
+
 static int parse_threads(struct invocation *call, const char *value, struct error *err)
 {
     (void)call;
@@ -178,6 +199,9 @@ static const struct option_row {
     size_t field;
     const char *alias; /* Another spelling, which the help does not show. */
 } OPTIONS[] = {
+    {"--to", "TARGET", TAKES_CONVERT, "hf, trainer, trainer-fsdp, dcp or universal", parse_target},
+    {"--world-size", "N", TAKES_CONVERT, "the new job's number of ranks, with --to", parse_world_size},
+    {"--dtype", "T", TAKES_CONVERT, "the weights' dtype, with --to hf", FIELD(dtype)},
     {"--json", NULL, TAKES_JSON, "print JSON", FIELD(json)},
     {"-f", NULL, TAKES_MOUNT, "stay in the foreground", FIELD(foreground), .alias = "--foreground"},
     {"-o", "OPTIONS", TAKES_MOUNT,
@@ -196,8 +220,9 @@ static const struct option_row {
     {"--all", NULL, TAKES_PRIME, "every floating-point weight, for a checkpoint without groups", FIELD(all)},
     {"--set", "OPTION=JSON", TAKES_PRIME, "an option of the group that is made for a checkpoint without an optimizer",
      parse_set},
-    {"--step", "N", TAKES_PRIME | TAKES_MOUNT, "the number of forward passes so far, for TorchRec's iter", parse_step},
-    {"--dry-run", NULL, TAKES_PRIME, "show what would be primed, and change nothing", FIELD(dry_run)},
+    {"--step", "N", TAKES_PRIME | TAKES_MOUNT | TAKES_CONVERT,
+     "the number of forward passes so far, for TorchRec's iter", parse_step},
+    {"--dry-run", NULL, TAKES_PRIME | TAKES_CONVERT, "show what would be done, and write nothing", FIELD(dry_run)},
     {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
      "prime or export even where the resume will not be exact", FIELD(settings.overlay.inexact)},
     {"--sort", "COLUMN", TAKES_STATS, "largest first; smallest first for min, and natural order for text", FIELD(sort)},
@@ -219,7 +244,7 @@ static const struct option_row {
      FIELD(settings.overlay.ignored)},
     {"--form", "FORM", 0, "list tensors as npy (default), bin, safetensors or pt", parse_form},
     {"--view", "NAME=FILE", 0, "make views/@NAME from a file with one term a line", parse_view},
-    {"--like", "CKPT", 0, "give export/dcp the keys of this checkpoint of the target trainer", FIELD(like)},
+    {"--like", "CKPT", 0, "the new job's checkpoint, whose layout export/resume and export/dcp take", FIELD(like)},
     {"--hf-assets", "DIR", 0, "where export/hf takes config.json and the tokenizer from", parse_assets},
     {"--threads", "N", 0, "threads to use (default: every core)", parse_threads},
     {"--no-readahead", NULL, 0, "one read at a time, even on slow storage", parse_no_readahead},

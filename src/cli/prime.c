@@ -4,7 +4,7 @@
 
 static const struct column COLUMNS[] = {{"path"}, {"dtype"}, {"shape", COLUMN_LIST}, {"value"}};
 
-struct report {
+struct primed {
     struct table table;
     bool has_iter;
     const char *caveat;
@@ -12,7 +12,7 @@ struct report {
 
 static void add_row(void *context, const char *path, const struct initial_state *state)
 {
-    struct report *report = context;
+    struct primed *report = context;
     struct table *table = &report->table;
     int digits = dtype_is_float(dtype_part(state->dtype)) ? 7 : 17;
     report->has_iter |= text_has_suffix(state->name, ".iter");
@@ -44,8 +44,9 @@ static void warn_of_new_group(const struct invocation *call, const struct model 
 static void say_tables_passed_over(const struct model *model)
 {
     struct tally tables = {0};
-    model_each_param(param, model) if (param->weight && param->group == NONE && param_may_be_stateless(model, param) &&
-                                       tables.count++ == 0) tables.first = param->weight->path;
+    model_each_param (param, model)
+        if (param->weight && param->group == NONE && param_may_be_stateless(model, param) && tables.count++ == 0)
+            tables.first = param->weight->path;
     if (tables.count)
         say("tables without state are left as they are (%zu, such as %s), since FBGEMM's SGD has none; to prime one, "
             "give its path and --optimizer",
@@ -57,7 +58,7 @@ static int run(struct invocation *call, struct error *err)
     struct opened opened;
     if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
-    struct report report = {.table = {COLUMNS, sizeof COLUMNS / sizeof *COLUMNS}};
+    struct primed report = {.table = {COLUMNS, sizeof COLUMNS / sizeof *COLUMNS}};
     struct priming priming = {
         .dry_run = call->dry_run, .options = call->group_options, .report = add_row, .context = &report};
     select_operands(call, 1);

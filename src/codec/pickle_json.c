@@ -171,3 +171,48 @@ void value_key_text(struct buffer *out, struct value key)
     show_key(&shower, key, 0, out);
     ref_map_free(&shower.marks);
 }
+
+static void write_scalar(struct buffer *out, struct value value)
+{
+    double number;
+    json_t *shown =
+        value_kind(value) <= VALUE_STRING && value_kind(value) != VALUE_ABSENT ? value_to_json(value) : json_null();
+    if (value_kind(value) == VALUE_BIGINT)
+        value_repr(out, value);
+    else if (value_kind(value) == VALUE_FLOAT && value_float(value, &number) && json_is_string(shown))
+        buffer_puts(out, json_string_value(shown)); /* Python spells NaN and Infinity without quotes. */
+    else
+        json_write(out, shown);
+    json_decref(shown);
+}
+
+static void write_indented(struct buffer *out, struct value value, size_t depth)
+{
+    bool is_dict = value_is_dict(value);
+    if ((!is_dict && !value_is_sequence(value)) || depth > MAX_NESTING) {
+        write_scalar(out, value);
+        return;
+    }
+    buffer_char(out, is_dict ? '{' : '[');
+    for (size_t i = 0; i < value_length(value); i++) {
+        struct buffer key = {0};
+        buffer_puts(out, i ? ",\n" : "\n");
+        buffer_fill(out, ' ', 2 * depth + 2);
+        if (is_dict) {
+            value_key_text(&key, value_key(value, i));
+            json_write_string(out, buffer_text(&key));
+            buffer_puts(out, ": ");
+        }
+        buffer_free(&key);
+        write_indented(out, value_at(value, i), depth + 1);
+    }
+    buffer_fill(out, '\n', value_length(value) > 0);
+    buffer_fill(out, ' ', value_length(value) ? 2 * depth : 0);
+    buffer_char(out, is_dict ? '}' : ']');
+}
+
+void value_write_json(struct buffer *out, struct value value)
+{
+    write_indented(out, value, 0);
+    buffer_char(out, '\n');
+}

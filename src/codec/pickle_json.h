@@ -9,6 +9,9 @@
 /* Never returns NULL; a reference is {"$tensor": path}. The cost depends on the value and not on its heap, and is
  * bounded: what is too deep or too long is {"$left_out": true}. It is safe from any thread. */
 json_t *value_to_json(struct value value);
+/* Appends a value as Python's json.dump does with an indent of 2, with no bound on its size. It is for values that came
+ * from JSON; what JSON lacks becomes null. */
+void value_write_json(struct buffer *out, struct value value);
 /* Appends a dict's key as Python's str() would give a string or a number, and any other as JSON. */
 void value_key_text(struct buffer *out, struct value key);
 /* Appends a few hundred bytes at most, much as Python's repr() would, for messages about values whose JSON is the

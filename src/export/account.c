@@ -113,12 +113,12 @@ static void find_remainder(const struct export *export, struct remainder *remain
     static const unsigned needs[] = {
         [ROLE_MODEL] = HOLDS_WEIGHTS, [ROLE_STATE] = HOLDS_OPTIMIZER, [ROLE_EXTRA] = HOLDS_ALL};
     entry_list entries = {0};
-    model_entries(export->model, &entries);
+    model_entries(export->source, &entries);
     vec_each (each, &entries) {
         const struct entry *entry = *each;
-        if ((export->kind->holds & needs[entry->role]) != needs[entry->role])
+        if ((export->holds & needs[entry->role]) != needs[entry->role])
             continue;
-        if (entry->named_by == NAMED_NONE)
+        if (entry->named_by == NAMED_NONE && !export->conversion)
             count(&remainder->unnamed, entry->path);
         if (entry->origin == ORIGIN_MISSING)
             count(&remainder->missing, entry->path);
@@ -128,9 +128,9 @@ static void find_remainder(const struct export *export, struct remainder *remain
             count(&remainder->topics[entry->topic], entry->path);
     }
     vec_free(&entries);
-    model_each_param(param, export->model) if (param->lost_state && param->state_count &&
-                                               export->kind->holds & HOLDS_OPTIMIZER)
-        count(&remainder->half_saved, param->fqn);
+    model_each_param (param, export->source)
+        if (param->lost_state && param->state_count && export->holds & HOLDS_OPTIMIZER)
+            count(&remainder->half_saved, param->fqn);
 }
 
 static void note_extras(struct export *export, const struct remainder *remainder)
@@ -157,9 +157,9 @@ static void note_extras(struct export *export, const struct remainder *remainder
 /* A user who has filtered the view has said what is wanted, so then nothing is refused for being lost. */
 static void refuse_if_lost(struct export *export)
 {
-    const struct provenance *from = export->model->from;
+    const struct provenance *from = export->source->from;
     unsigned lost = (from->traits.lost_weights ? HOLDS_WEIGHTS : 0) | (from->traits.lost_states ? HOLDS_OPTIMIZER : 0);
-    if (!(lost & export->kind->holds) || export->model->is_filtered)
+    if (!(lost & export->holds) || export->source->is_filtered)
         return;
     export->refusal = NULL; /* This is the likeliest cause of whatever else the plan has refused. */
     export_refuse(export,
@@ -170,7 +170,7 @@ static void refuse_if_lost(struct export *export)
 
 static void account_for_masters(struct export *export)
 {
-    const struct model *model = export->model;
+    const struct model *model = export->source;
     struct error stale;
 
     if (export->kind->masters == MASTERS_AS_WEIGHTS && masters_check_sample(model, &stale) < 0)
@@ -190,7 +190,7 @@ struct attached {
 static void count_if_left_out(void *context, const char *path)
 {
     struct attached *attached = context;
-    const struct entry *entry = referent_of(attached->export->model, path);
+    const struct entry *entry = referent_of(attached->export->source, path);
     if (entry && entry->role == ROLE_EXTRA && !map_get(&attached->export->accounted, entry->root_path))
         count(&attached->left_out, entry->path);
 }
@@ -200,9 +200,8 @@ static void account_for_attached(struct export *export)
 {
     struct attached attached = {.export = export};
 
-    unsigned holds = export->kind->holds;
-    model_each_param(param, export->model)
-    {
+    unsigned holds = export->holds;
+    model_each_param (param, export->source) {
         if (holds == HOLDS_WEIGHTS)
             value_each_reference(param->extra_state, count_if_left_out, &attached);
         if (holds == HOLDS_OPTIMIZER && param->state_count)
@@ -216,11 +215,13 @@ static void account_for_attached(struct export *export)
 /* Only optimizer.pt makes a tensor subclass again. The other exports have its parts, or nothing of it. */
 static void note_not_dense(struct export *export)
 {
-    const struct traits *traits = &export->model->from->traits;
-    const char *first = export->kind->holds & HOLDS_WEIGHTS ? traits->not_dense_weight : NULL;
-    if (!first && export->kind->holds & HOLDS_OPTIMIZER && export->kind->plan != plan_optimizer)
+    const struct traits *traits = &export->source->from->traits;
+    const char *first = export->holds & HOLDS_WEIGHTS ? traits->not_dense_weight : NULL;
+    if (!first && export->holds & HOLDS_OPTIMIZER && export->kind->plan != plan_optimizer)
         first = traits->not_dense_state;
-    if (first && export->kind->forgives_lacks && !export->model->is_filtered)
+    if (export->conversion && !export->options->target) /* The template shows their form. */
+        return;
+    if (first && export->kind->forgives_lacks && !export->source->is_filtered)
         export_refuse_inexact(export, "%s is not a dense tensor, so its loader would start it afresh", first);
     else if (first)
         export_note(export, "has only the parts, if anything, of what was not saved as a dense tensor, such as %s",
@@ -230,9 +231,10 @@ static void note_not_dense(struct export *export)
 /* The optimizer's states belong to the weights that it has trained, and not to their average. */
 static void refuse_if_averaged(struct export *export)
 {
-    const struct model *model = export->model;
-    if (model->from->traits.trained_key && export->kind->holds == HOLDS_ALL && model->weight_count &&
-        model->state_count)
+    const struct model *model = export->source;
+    const struct model *like = export->conversion ? export->options->like : NULL;
+    if (model->from->traits.trained_key && !(like && like->from->traits.trained_key) && export->holds == HOLDS_ALL &&
+        model->weight_count && model->state_count)
         export_refuse_inexact(export,
                               "it would pair the optimizer with an average of the weights; --model-key %s takes those "
                               "that were trained",
@@ -263,7 +265,7 @@ void export_account(struct export *export)
     if (remainder.half_saved.count)
         export_note(export,
                     "lacks states that are lost from %zu parameters, such as %s of %s; `ckptfs check` lists them",
-                    remainder.half_saved.count, model_param(export->model, remainder.half_saved.first)->lost_state,
+                    remainder.half_saved.count, model_param(export->source, remainder.half_saved.first)->lost_state,
                     remainder.half_saved.first);
     if (remainder.unnamed.count)
         export_note(export, "has %zu states without a parameter's name, such as %s; name them with --names",

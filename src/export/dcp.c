@@ -63,10 +63,11 @@ static bool can_keep(const struct entry *entry)
 static bool can_keep_files(const struct export *export)
 {
     const struct dcp_plan *plan = export->plan;
-    if (!export->model->from->keys.count || !spec_is_empty(&export->view->spec) || export->options->like)
+    if (!export->model->from->keys.count || !spec_is_empty(&export->view->spec) || export->like ||
+        dcp_is_converted(export))
         return false;
     vec_each (key, &plan->keys)
-        if (key->entry && !key->as_number && !key->entry->changed_ns && !can_keep(key->entry))
+        if (key->entry && !key->as_number && key->entry->stored && !key->entry->changed_ns && !can_keep(key->entry))
             return false;
     return true;
 }
@@ -104,7 +105,7 @@ static void cut_as_saved(struct export *export, struct out_key *key)
  * Gives 0 for any other entry, and where the number stays as it was saved. */
 static int64_t counts_wanted(const struct export *export, const struct entry *entry)
 {
-    const struct model *like = export->options->like;
+    const struct model *like = export->like;
     if (entry->form != FORM_PER_SHARD)
         return 0;
     const struct param *table = like ? model_param(like, entry->fqn) : NULL;
@@ -198,7 +199,9 @@ static void write_item(const struct export *export, const struct chunk *chunk, s
         return;
     }
     torch_writer_begin(&writer);
-    if (!key->entry) {
+    if (key->rewriter) {
+        write_rewritten(&writer, key->rewriter, key->value);
+    } else if (!key->entry) {
         torch_writer_value(&writer, export->model, key->value, UNPICKLER_FREE);
     } else if (key->as_number) {
         struct region region = region_whole(key->entry->tensor);
@@ -335,8 +338,8 @@ static void add_metadata(struct export *export, const struct dcp_plan *plan)
         map_put(&folders, key->folder, key);
         map_put(&keys, key->key, key);
     }
-    if (distinct)
-        add_metadata_in(export, "", NULL);
+    if (distinct && (!dcp_is_converted(export) || map_get(&folders, "")))
+        add_metadata_in(export, "", dcp_is_converted(export) ? "" : NULL);
     map_free(&folders);
     map_free(&keys);
 }
@@ -370,7 +373,7 @@ void plan_dcp(struct export *export)
 {
     struct dcp_plan *plan = export->plan = arena_new(&export->arena, struct dcp_plan);
     arena_defer(&export->arena, free_plan, plan);
-    export->has_source_layout = export->model->from->keys.count && !export->options->like;
+    export->has_source_layout = export->model->from->keys.count && !export->like && !dcp_is_converted(export);
     dcp_choose_keys(export, plan);
     plan->keeps_files = can_keep_files(export);
     bool too_many = is_past_limit(export);

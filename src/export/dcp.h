@@ -1,7 +1,7 @@
 /* Shared by the files of the dcp/ export: the keys are chosen first, then cut into chunks and laid out in files. */
 #pragma once
 
-#include "export/exporter.h"
+#include "export/resume.h"
 
 /* Exactly one of `entry`, `value` and `bytes` is set. */
 struct out_key {
@@ -10,6 +10,7 @@ struct out_key {
     const struct entry *entry;
     bool as_number;
     struct value value;
+    const struct rewriter *rewriter; /* set if it has made the value */
     const struct packed *bytes;
     int64_t owner;      /* the rank whose own value this is, counted from 1; 0 for a key of all ranks */
     struct shape shape; /* of a tensor as exported */
@@ -37,3 +38,11 @@ struct dcp_plan {
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan);
 /* The subject is the folder whose keys it lists, or NULL for all. `first` is the owner whose keys it lists too. */
 void dcp_build_metadata(const struct export *export, const struct export_file *file, struct vfile *out);
+/* dcp_extras.c: fills in what takes the place of a key of the fit's template. False if the template has lost that. */
+bool dcp_carry_key(struct export *export, const struct fit *fit, struct report *report, const struct flat_key *known,
+                   struct out_key *key);
+/* Whether the keys are those of a template or a target, so that nothing of the source's files can be kept. */
+static inline bool dcp_is_converted(const struct export *export)
+{
+    return export->conversion && !export->keeps_keys;
+}

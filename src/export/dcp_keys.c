@@ -37,15 +37,6 @@ static const char *folder_of(struct container place)
     return place.folder ? place.folder : "";
 }
 
-static const char *key_text(struct chooser *chooser, struct value key)
-{
-    struct buffer text = {0};
-    value_key_text(&text, key);
-    const char *kept = arena_strdup(&chooser->export->arena, buffer_text(&text));
-    buffer_free(&text);
-    return kept;
-}
-
 static const char *joined(struct chooser *chooser, struct value steps)
 {
     struct buffer text = {0};
@@ -130,8 +121,9 @@ static void add_value(struct chooser *chooser, struct container place, struct va
     }
     for (size_t i = 0; i < value_length(value) && chooser->plan->keys.count <= MAX_ITEMS; i++)
         add_value(chooser,
-                  value_is_dict(value) ? below_name(chooser, place, key_text(chooser, value_key(value, i)))
-                                       : below(chooser, place, value_new_int(chooser->heap, (int64_t)i)),
+                  value_is_dict(value)
+                      ? below_name(chooser, place, key_text(&chooser->export->arena, value_key(value, i)))
+                      : below(chooser, place, value_new_int(chooser->heap, (int64_t)i)),
                   value_at(value, i));
 }
 
@@ -173,12 +165,14 @@ static struct container place_of_state(struct chooser *chooser, const char *fqn,
 static void add_states(struct chooser *chooser, const struct param *param)
 {
     struct value name = saved_name(chooser, param->fqn);
-    const char *text = value_is_set(name) ? key_text(chooser, name) : NULL;
+    const char *text = value_is_set(name) ? key_text(&chooser->export->arena, name) : NULL;
     if (text && !chooser->model->from->keys.count) {
         struct value states = states_value(chooser->export, param, UNPICKLER_FREE);
         for (size_t i = 0; i < value_length(states); i++)
-            add_value(chooser, place_of_state(chooser, param->fqn, text, key_text(chooser, value_key(states, i))),
-                      value_at(states, i));
+            add_value(
+                chooser,
+                place_of_state(chooser, param->fqn, text, key_text(&chooser->export->arena, value_key(states, i))),
+                value_at(states, i));
         return;
     }
     for (size_t i = 0; i < param->state_count; i++) {
@@ -206,7 +200,7 @@ static void add_weight(struct chooser *chooser, const struct param *param)
 /* The group of the --like checkpoint that has this parameter; else the one in the same place, or its first. */
 static const struct param_group *like_group(const struct chooser *chooser, const char *fqn, size_t number)
 {
-    const struct model *like = chooser->export->options->like;
+    const struct model *like = chooser->export->like;
     const struct param *param = like ? in_template(chooser, fqn) : NULL;
     if (!like || !like->groups.count)
         return NULL;
@@ -234,8 +228,7 @@ static struct value group_for(struct chooser *chooser, const struct model *sourc
         if (option && !group_has_option(group, option))
             group = dict_with(heap, group, option, value_at(like->options, i));
     }
-    struct value tensors =
-        chooser->export->options->like ? (struct value){0} : source->groups.at[number].tensor_options;
+    struct value tensors = chooser->export->like ? (struct value){0} : source->groups.at[number].tensor_options;
     return writable_group(chooser->export, group, tensors, UNPICKLER_FREE);
 }
 
@@ -293,9 +286,9 @@ static const char *key_within(struct chooser *chooser, struct container containe
 
 enum key_use { USE_OTHER, USE_GROUPS, USE_WHOLE_OPTIMIZER };
 
-static enum key_use use_of(struct chooser *chooser, const struct flat_key *key)
+static enum key_use use_of(struct chooser *chooser, const struct model *model, const struct flat_key *key)
 {
-    vec_each (optimizer, &chooser->model->from->optimizers) {
+    vec_each (optimizer, &model->from->optimizers) {
         const char *rest = optimizer->keys == KEYS_PREFIXED ? NULL : key_within(chooser, optimizer->container, key);
         /* Old planners save a state dict without a tensor in it as one item. */
         if (text_is(rest, "") || (text_is(rest, "state") && key->bytes.window.file))
@@ -336,7 +329,11 @@ static void add_other_items(struct chooser *chooser, bool keeps_groups)
     vec_each (known, &model->from->keys) {
         const struct entry *entry = known->path ? model_follow(model, known->path) : NULL;
         if (known->rank != NONE || (known->path && (!entry || entry->role != ROLE_EXTRA)) ||
-            (!keeps_groups && use_of(chooser, known) != USE_OTHER))
+            (!keeps_groups && use_of(chooser, model, known) != USE_OTHER))
+            continue;
+        /* An item that the --like checkpoint has under other keys must not be there twice. */
+        if (entry && chooser->export->like && !map_get(&chooser->template_keys, entry->path) &&
+            map_get(&chooser->export->accounted, entry->root_path))
             continue;
         struct out_key key = repeat_key(known);
         if (model->is_renamed)
@@ -354,6 +351,86 @@ static void add_other_items(struct chooser *chooser, bool keeps_groups)
         if (model_extra_at(model, (int64_t)i) &&
             (model_extra_at(model, (int64_t)i)->has_flat_key || chooser->export->has_source_layout))
             export_carry(chooser->export, model_extra_at(model, (int64_t)i));
+}
+
+static bool is_extra_key(struct chooser *chooser, const struct flat_key *known)
+{
+    const struct model *template = chooser->template;
+    const struct entry *entry = known->path ? model_find(template, known->path) : NULL;
+    return (!entry || entry->role == ROLE_EXTRA) && use_of(chooser, template, known) == USE_OTHER;
+}
+
+/* A conversion has exactly the template's other keys. The ranks keep their own values of any that differ there. */
+static void add_template_items(struct chooser *chooser)
+{
+    struct conversion *conversion = chooser->export->conversion;
+    const struct provenance *from = chooser->template->from;
+    struct map of_ranks = {0};
+    for (size_t i = from->keys.count; i-- > 0;)
+        if (from->keys.at[i].rank != NONE &&
+            !map_get(&chooser->taken, full_name(chooser, from->keys.at[i].folder, from->keys.at[i].key)))
+            map_put(&of_ranks, full_name(chooser, from->keys.at[i].folder, from->keys.at[i].key), from);
+    vec_each (known, &from->keys) {
+        struct out_key key = repeat_key(known);
+        bool differs = map_get(&of_ranks, full_name(chooser, known->folder, known->key));
+        key.owner = known->rank + 1;
+        if (differs != (known->rank != NONE) || !is_extra_key(chooser, known) ||
+            !dcp_carry_key(chooser->export, &conversion->fit, &conversion->report, known, &key))
+            continue;
+        chooser->plan->owners = max_i64(chooser->plan->owners, key.owner);
+        vec_push(&chooser->plan->keys, key);
+    }
+    map_free(&of_ranks);
+    struct value more = chooser->export->more_items;
+    for (size_t i = 0; i < value_length(more); i++)
+        add_value(chooser, below(chooser, (struct container){0}, value_key(more, i)), value_at(more, i));
+}
+
+static void free_like(void *context)
+{
+    struct conversion *like = context;
+    report_free(&like->report);
+    fit_free(&like->fit);
+}
+
+/* Adds the keys that only the --like checkpoint has, where the source has their values under other keys, as across
+ * torch 2.3, or where they are an added rank's own. */
+static void add_like_items(struct chooser *chooser)
+{
+    struct export *export = chooser->export;
+    struct conversion *like = arena_new(&export->arena, struct conversion);
+    struct map own = {0};
+    strings added = {0};
+    fit_begin(&like->fit, chooser->model, chooser->template);
+    arena_defer(&export->arena, free_like, like);
+    vec_each (known, &chooser->model->from->keys)
+        map_put(&own, known->key, known);
+    vec_each (known, &chooser->template->from->keys) {
+        struct out_key key = repeat_key(known);
+        struct report trial = {0};
+        if (known->rank == NONE && !map_get(&own, known->key) &&
+            !map_get(&chooser->taken, full_name(chooser, known->folder, known->key)) && is_extra_key(chooser, known) &&
+            dcp_carry_key(export, &like->fit, &trial, known, &key) && !trial.refusal && !trial.inexact.count &&
+            (trial.kept ? strstr(known->key, "rank") != NULL : trial.taken.count > 0)) {
+            dcp_carry_key(export, &like->fit, &like->report, known, &key);
+            add(chooser, key);
+            if (trial.kept)
+                vec_push(&added, known->key);
+        }
+        report_free(&trial);
+    }
+    for (size_t i = 0; i < chooser->model->extras.count; i++) {
+        const struct entry *extra = model_extra_at(chooser->model, (int64_t)i);
+        if (extra && map_get(&like->report.taken, extra->root_path))
+            export_carry(export, extra);
+    }
+    struct buffer names = {0};
+    list_some(&names, &added);
+    if (added.count)
+        export_note(export, "takes from the --like checkpoint what the added ranks need: %s", buffer_text(&names));
+    buffer_free(&names);
+    vec_free(&added);
+    map_free(&own);
 }
 
 /* A value that the overlay has replaced is the same for all ranks. So is one of which the view has dropped the ranks'.
@@ -383,7 +460,7 @@ static void add_rank_values(struct chooser *chooser)
     struct dcp_plan *plan = chooser->plan;
     if (!from->keys.count || from->keys.at[from->keys.count - 1].rank == NONE)
         return;
-    if (export->options->like || chooser->model->is_renamed) {
+    if (export->like || chooser->model->is_renamed) {
         export_refuse_inexact(
             export, "each rank saved its own value of %s, and under other keys all ranks would load the first rank's",
             from->keys.at[from->keys.count - 1].key);
@@ -412,10 +489,10 @@ static void add_rank_values(struct chooser *chooser)
 static bool can_keep_groups(struct chooser *chooser)
 {
     const struct model *model = chooser->model;
-    if (chooser->template != model->saved || !groups_equal(model, model->saved))
+    if (chooser->template != model->saved || dcp_is_converted(chooser->export) || !groups_equal(model, model->saved))
         return false;
     vec_each (key, &model->from->keys)
-        if (model->state_count && key->bytes.window.file && use_of(chooser, key) == USE_WHOLE_OPTIMIZER)
+        if (model->state_count && key->bytes.window.file && use_of(chooser, model, key) == USE_WHOLE_OPTIMIZER)
             return false;
     return true;
 }
@@ -471,21 +548,28 @@ static void note_other_grouping(struct chooser *chooser, const param_list *optim
 
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
 {
-    const struct model *model = export->model, *like = export->options->like;
+    const struct model *model = export->model, *like = export->like;
     struct chooser chooser = {.export = export, .heap = export->values, .plan = plan, .model = model};
     param_list optimized = {0};
-    chooser.template = like ? like : model->from->keys.count ? model->saved : NULL;
+    chooser.template = like ? like : model->from->keys.count || dcp_is_converted(export) ? model->saved : NULL;
     read_template(&chooser);
     model_optimized(model, &optimized);
     vec_each (param, &optimized)
         if ((*param)->state_count)
             add_states(&chooser, *param);
-    model_each_param(param, model) add_weight(&chooser, param);
+    model_each_param (param, model)
+        add_weight(&chooser, param);
     bool keeps_groups = can_keep_groups(&chooser);
     if (!keeps_groups && model_has_optimizer(model))
         add_groups(&chooser, like && !model->groups.count ? like : model);
-    add_other_items(&chooser, keeps_groups);
-    add_rank_values(&chooser);
+    if (dcp_is_converted(export)) {
+        add_template_items(&chooser);
+    } else {
+        if (like)
+            add_like_items(&chooser);
+        add_other_items(&chooser, keeps_groups);
+        add_rank_values(&chooser);
+    }
     if (plan->keys.count > MAX_ITEMS)
         export_refuse(export, "it would be past the limit of 4 Mi keys; use a view that leaves some out");
     if (like)

@@ -13,6 +13,12 @@ const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT] = {
      .obstacle = obstacle_to_optimizer,
      .masters = MASTERS_AS_STATES,
      .plan = plan_optimizer},
+    {.name = "resume",
+     .is_folder = true,
+     .is_conversion = true,
+     .holds = HOLDS_ALL,
+     .forgives_lacks = true,
+     .plan = plan_resume},
     {.name = "state.pt", .holds = HOLDS_ALL, .masters = MASTERS_AS_STATES, .plan = plan_state},
     {.name = "universal",
      .is_folder = true,
@@ -23,7 +29,16 @@ const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT] = {
      .plan = plan_universal},
 };
 
-const char *export_absence(const struct export_kind *kind, const struct model *model)
+const struct export_kind *export_kind_named(const char *name)
+{
+    for (const struct export_kind *kind = EXPORT_KINDS; kind < EXPORT_KINDS + EXPORT_KIND_COUNT; kind++)
+        if (text_is(kind->name, name))
+            return kind;
+    return NULL;
+}
+
+const char *export_absence(const struct export_kind *kind, const struct model *model,
+                           const struct export_options *options)
 {
     static const char *const lacks[][2] = {
         [HOLDS_WEIGHTS] = {"the checkpoint has no weights under model/; if they are under extra/, try --model-key",
@@ -36,6 +51,8 @@ const char *export_absence(const struct export_kind *kind, const struct model *m
     unsigned has = (model->weight_count ? HOLDS_WEIGHTS : 0) | (model_has_optimizer(model) ? HOLDS_OPTIMIZER : 0);
     unsigned had =
         (model->saved->weight_count ? HOLDS_WEIGHTS : 0) | (model_has_optimizer(model->saved) ? HOLDS_OPTIMIZER : 0);
+    if (kind->is_conversion && !options->like && !options->target)
+        return "it needs --like TEMPLATE, a checkpoint that the new job has saved";
     if (!(has & kind->holds))
         return lacks[kind->holds][model->is_filtered && had & kind->holds];
     return kind->obstacle ? kind->obstacle(model) : NULL;
@@ -45,8 +62,14 @@ struct export *export_make(const struct export_kind *kind, const struct view *vi
                            const struct export_options *options)
 {
     struct export *export = xmalloc(sizeof *export);
-    *export =
-        (struct export){.kind = kind, .view = view, .model = view->model, .options = options, .values = pickle_new()};
+    *export = (struct export){.kind = kind,
+                              .view = view,
+                              .model = view->model,
+                              .source = view->model,
+                              .like = options->like,
+                              .holds = kind->holds,
+                              .options = options,
+                              .values = pickle_new()};
     kind->plan(export);
     export_account(export);
     map_free(&export->accounted);

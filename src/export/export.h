@@ -4,13 +4,25 @@
 #include "export/vfile.h"
 #include "view/view.h"
 
-struct export_options {
-    const struct model *like; /* or NULL */
-    const char *hf_assets;    /* a resolved folder, or NULL */
-    bool inexact;             /* what would resume wrongly is noted instead of refused */
+struct export;
+
+/* A layout that resume/ can have without a template. */
+struct target {
+    const char *name;
+    unsigned holds;
+    void (*plan)(struct export *export);
 };
 
-struct export;
+enum { TARGET_COUNT = 5 };
+extern const struct target TARGETS[TARGET_COUNT];
+
+struct export_options {
+    const struct target *target; /* or NULL */
+    int64_t world_size;          /* of that target, or 0 */
+    const struct model *like;    /* or NULL */
+    const char *hf_assets;       /* a resolved folder, or NULL */
+    bool inexact;                /* what would resume wrongly is noted instead of refused */
+};
 
 struct export_file {
     const char *name; /* below export/ */
@@ -28,6 +40,7 @@ enum { HOLDS_WEIGHTS = 1, HOLDS_OPTIMIZER = 2, HOLDS_ALL = HOLDS_WEIGHTS | HOLDS
 struct export_kind {
     const char *name;
     bool is_folder;
+    bool is_conversion; /* it needs a template or a target, and is absent where it would be refused */
     unsigned holds;
     /* What its loader does with `fp32` states. */
     enum { MASTERS_UNUSED, MASTERS_AS_STATES, MASTERS_AS_WEIGHTS } masters;
@@ -38,8 +51,9 @@ struct export_kind {
     void (*plan)(struct export *export);
 };
 
-enum { EXPORT_KIND_COUNT = 7 };
+enum { EXPORT_KIND_COUNT = 8 };
 extern const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT];
+const struct export_kind *export_kind_named(const char *name);
 
 /* How many things there are of some sort, and the name of the first. */
 struct tally {
@@ -52,7 +66,10 @@ struct export
 {
     const struct export_kind *kind;
     const struct view *view;
-    const struct model *model; /* of the view */
+    const struct model *model;  /* of the view: what is written */
+    const struct model *source; /* what is accounted for; in a conversion, the model is made from it */
+    const struct model *like;   /* the checkpoint whose keys dcp/ takes, or NULL */
+    unsigned holds;
     const struct export_options *options;
     VEC(struct export_file *) files;
     struct path_tree tree;  /* of a folder: its files, by their names within it */
@@ -60,6 +77,12 @@ struct export
     const char *refusal;    /* why it would be wrong to load it, or NULL */
     bool has_source_layout; /* it is meant for the very trainer that saved the checkpoint */
     strings side_files;     /* the paths of the files that it reads besides the checkpoint's */
+
+    /* These are set in a conversion only. */
+    struct conversion *conversion;
+    bool is_one_file;        /* its template was one file, and no folder */
+    bool keeps_keys;         /* its DCP keys are the source's own */
+    struct value more_items; /* a dict of what its DCP folder holds beside the model and the optimizer */
 
     void *plan;              /* the kind's own */
     struct pickle *values;   /* a heap for the values that the plan makes */
@@ -69,10 +92,13 @@ struct export
 };
 
 /* Says why the model has no export of this kind, or gives NULL if it has one. */
-const char *export_absence(const struct export_kind *kind, const struct model *model);
+const char *export_absence(const struct export_kind *kind, const struct model *model,
+                           const struct export_options *options);
 struct export *export_make(const struct export_kind *kind, const struct view *view,
                            const struct export_options *options) NEVER_NULL;
 void export_free(struct export *export);
 
 struct vfile *export_build(const struct export *export, struct export_file *file) NEVER_NULL;
 uint64_t export_size(const struct export *export, struct export_file *file);
+/* Appends the call that loads a conversion which was written to this path. */
+void export_describe_resume(const struct export *export, const char *path, struct buffer *out);

@@ -36,6 +36,8 @@ void export_account(struct export *export);
 /* state_dict.c: the dicts of an optimizer, made in the export's heap with a reference for each entry. */
 /* A parameter's states in the form that they were saved in. */
 struct value states_value(struct export *export, const struct param *param, enum unpickler unpickler);
+/* The state dict, keyed by position or by FQN. */
+struct value optimizer_value(struct export *export, bool by_position);
 /* A group's dict without the options that cannot be written; `tensors` gives tensor options their saved form. */
 struct value writable_group(struct export *export, struct value group, struct value tensors, enum unpickler unpickler);
 
@@ -46,6 +48,7 @@ void plan_state(struct export *export);
 void plan_optimizer(struct export *export);
 void plan_dcp(struct export *export);
 void plan_universal(struct export *export);
+void plan_resume(struct export *export);
 const char *obstacle_to_optim_safetensors(const struct model *model);
 const char *obstacle_to_optimizer(const struct model *model);
 const char *obstacle_to_universal(const struct model *model);

@@ -20,6 +20,12 @@ static void add_shards(struct export *export, const struct image *image, const c
         in_shard += cost;
         total += bytes;
     }
+    if (export->conversion && starts.count == 1) { /* as save_pretrained names it */
+        image_add_file(export, image, arena_format(&export->arena, "hf/%s.safetensors", stem), 0, image->tensors.count)
+            ->completes = true;
+        vec_free(&starts);
+        return;
+    }
     json_t *index = json_pack("{s:{s:I},s:{}}", "metadata", "total_size", (json_int_t)total, "weight_map");
     for (size_t s = 0; s < starts.count; s++) {
         const char *name = arena_format(&export->arena, "hf/%s-%05zu-of-%05zu.safetensors", stem, s + 1, starts.count);
@@ -54,10 +60,9 @@ static const char *without_adapter_name(struct arena *arena, const char *fqn)
 static void add_adapter(struct export *export, struct image *image)
 {
     bool has_training_names = false;
-    model_each_param(param, export->model) has_training_names |=
-        param->weight && without_adapter_name(&export->arena, param->fqn);
-    model_each_param(param, export->model)
-    {
+    model_each_param (param, export->model)
+        has_training_names |= param->weight && without_adapter_name(&export->arena, param->fqn);
+    model_each_param (param, export->model) {
         const char *key = has_training_names ? without_adapter_name(&export->arena, param->fqn) : param->fqn;
         if (has_training_names && key && text_has_suffix(key, ".lora_magnitude_vector.weight"))
             key = arena_strndup(&export->arena, key, strlen(key) - strlen(".weight"));
@@ -75,6 +80,8 @@ void plan_hf(struct export *export)
         add_adapter(export, image);
         return;
     }
-    model_each_param(param, export->model) if (param->weight) image_add(export, image, param->fqn, param->weight);
+    model_each_param (param, export->model)
+        if (param->weight)
+            image_add(export, image, param->fqn, param->weight);
     add_shards(export, image, library == HF_DIFFUSERS ? "diffusion_pytorch_model" : "model");
 }

@@ -90,13 +90,12 @@ static const char *read_text(struct assets *assets, struct file *file)
 }
 
 /* The dtype that holds most of the floating-point weights, if the view has changed any and from_pretrained takes it. */
-static const char *changed_dtype(const struct model *model)
+static const char *changed_dtype(const struct model *model, bool is_changed)
 {
     uint64_t elements[DT_COUNT] = {0};
     enum dtype most = DT_NONE;
-    bool is_changed = false;
-    model_each_param(param, model)
-    {
+
+    model_each_param (param, model) {
         const struct tensor *weight = param->weight ? param->weight->tensor : NULL;
         if (!weight || !dtype_is_float(weight->dtype))
             continue;
@@ -110,8 +109,8 @@ static const char *changed_dtype(const struct model *model)
 /* Returns false if the config needs no change, or is no JSON to change. */
 static bool add_edited_config(struct export *export, const char *text)
 {
-    const struct model *model = export->model;
-    const char *dtype = changed_dtype(model);
+    const struct model *model = export->source;
+    const char *dtype = changed_dtype(export->model, export->conversion != NULL);
     struct error ignored;
     if (!(dtype || model->scaled_count) ||
         !value_is_dict(value_parse_json(export->values, text, strlen(text), CONFIG, &ignored)))
@@ -198,7 +197,8 @@ static enum hf_library library_of(struct assets *assets)
     struct file *config = map_get(&assets->taken, CONFIG);
     const char *text = config ? read_text(assets, config) : NULL;
     bool is_wrapped = false;
-    model_each_param(param, assets->export->model) is_wrapped |= text_after(param->fqn, "base_model.") != NULL;
+    model_each_param (param, assets->export->model)
+        is_wrapped |= text_after(param->fqn, "base_model.") != NULL;
     if (map_get(&assets->taken, ADAPTER_CONFIG) && (!config || is_wrapped))
         return HF_PEFT;
     return text && strstr(text, "\"_diffusers_version\"") ? HF_DIFFUSERS : HF_TRANSFORMERS;
@@ -226,8 +226,7 @@ static bool add_from(struct export *export, const char *root, const char *folder
 static const char *folder_of_weights(struct export *export)
 {
     struct error ignored;
-    model_each_param(param, export->model->saved)
-    {
+    model_each_param (param, export->source->saved) {
         struct tensor *stored = param->weight ? param->weight->stored : NULL;
         const struct file *file = stored && tensor_pieces(stored, &ignored) == 0 && stored->pieces.count
                                       ? piece_file(stored->pieces.at)

@@ -75,7 +75,9 @@ struct export_file *image_add_file(struct export *export, const struct image *im
 void plan_model_safetensors(struct export *export)
 {
     struct image *image = image_new(export, true);
-    model_each_param(param, export->model) if (param->weight) image_add(export, image, param->fqn, param->weight);
+    model_each_param (param, export->model)
+        if (param->weight)
+            image_add(export, image, param->fqn, param->weight);
     image_add_file(export, image, "model.safetensors", 0, image->tensors.count);
 }
 

@@ -46,7 +46,7 @@ struct value writable_group(struct export *export, struct value group, struct va
     return writable;
 }
 
-static struct value optimizer_value(struct export *export, bool by_position)
+struct value optimizer_value(struct export *export, bool by_position)
 {
     const struct model *model = export->model;
     struct pickle *heap = export->values;
@@ -78,8 +78,7 @@ static struct value weights_value(struct export *export)
 {
     struct pickle *heap = export->values;
     struct value weights = value_new_dict(heap, NULL, 0);
-    model_each_param(param, export->model)
-    {
+    model_each_param (param, export->model) {
         struct value fqn = value_new_string(heap, param->fqn);
         if (param->weight)
             put(heap, weights, fqn, carried(export, param->weight));

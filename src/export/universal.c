@@ -14,7 +14,9 @@ const char *obstacle_to_universal(const struct model *model)
 {
     if (!model_has_optimizer(model))
         return "it is an optimizer's checkpoint, and there is no optimizer; `ckptfs prime --optimizer NAME` makes one";
-    model_each_param(param, model) if (is_trained(param) && !fqn_is_id(param->fqn)) return NULL;
+    model_each_param (param, model)
+        if (is_trained(param) && !fqn_is_id(param->fqn))
+            return NULL;
     return "it has a folder for each trained parameter's name, and none has a name; give the names with --names";
 }
 
@@ -335,8 +337,7 @@ static struct value add_untrained(struct export *export)
     struct pickle *heap = export->values;
     struct value module = value_new_dict(heap, NULL, 0);
     struct tally untrained = {0};
-    model_each_param(param, export->model)
-    {
+    model_each_param (param, export->model) {
         if (!param->weight || is_trained(param))
             continue;
         add_state(export, &(struct namesakes){.params = {.at = &param, .count = 1}}, MASTER);

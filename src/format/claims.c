@@ -5,8 +5,6 @@
 #include "base/checked.h"
 #include "tensor/region.h"
 
-enum { COMPARE_BYTES = 64 << 10 };
-
 struct claim {
     int rank, ndim;
     enum placement placement;
@@ -102,25 +100,6 @@ void claims_infer_whole(struct item *item, bool certain)
         if (!certain || !shape_is_sane(&whole))
             claim->placement = PLACED_UNKNOWN;
     }
-}
-
-bool tensors_agree(struct tensor *a, struct tensor *b)
-{
-    if (a->dtype != b->dtype || !shape_equal(&a->shape, &b->shape))
-        return false;
-    struct region ours = region_whole(a), theirs = region_whole(b);
-    struct error ignored;
-    char *blocks = xcalloc(2, COMPARE_BYTES);
-    bool same = true;
-    for (uint64_t at = 0, total = tensor_bytes(a); same && at < total; at += COMPARE_BYTES) {
-        size_t length = min_u64(COMPARE_BYTES, total - at);
-        if (region_read(&ours, a->dtype, at, length, blocks, &ignored) < 0 ||
-            region_read(&theirs, a->dtype, at, length, blocks + COMPARE_BYTES, &ignored) < 0)
-            break;
-        same = memcmp(blocks, blocks + COMPARE_BYTES, length) == 0;
-    }
-    free(blocks);
-    return same;
 }
 
 bool name_is_rank_local(const char *name)

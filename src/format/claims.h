@@ -30,7 +30,5 @@ void claims_infer_whole(struct item *item, bool certain);
 /* Settles every item of a part. `ranks` is how many ranks are known to have written it. */
 void claims_settle(struct saved *saved, struct part *part, int64_t ranks);
 
-/* Whether two tensors have the same dtype, shape and bytes. What cannot be read counts as the same. */
-bool tensors_agree(struct tensor *a, struct tensor *b);
 /* Buffers that each rank updates by itself, so that they may differ in a sound checkpoint. */
 bool name_is_rank_local(const char *name);

@@ -53,8 +53,7 @@ static struct param *edit_entries(struct editor *editor, const struct edit *edit
 
 static void edit_all_entries(struct editor *editor, const struct edit *edit, entry_edit *change)
 {
-    model_each_param(param, editor->builder.model)
-    {
+    model_each_param (param, editor->builder.model) {
         const struct param *copy = edit_entries(editor, edit, param, change);
         if (copy)
             builder_put_param(&editor->builder, param->number, copy);
@@ -111,8 +110,7 @@ static int apply_filter(struct editor *editor, const struct edit *edit, struct e
         note_idle_globs(editor, "only", edit->filter.only);
         note_idle_globs(editor, "skip", edit->filter.skip);
     }
-    model_each_param(param, builder->model)
-    {
+    model_each_param (param, builder->model) {
         const struct param *copy = edit_entries(editor, edit, param, filter_entry);
         if (!keeps_param(edit, param, copy ? copy : param))
             builder_put_param(builder, param->number, NULL);
@@ -189,8 +187,7 @@ static int apply_rename(struct editor *editor, const struct edit *edit, struct e
 {
     struct builder *builder = &editor->builder;
     bool *used = arena_alloc(builder->arena, edit->renamings.count, sizeof *used);
-    model_each_param(param, builder->model)
-    {
+    model_each_param (param, builder->model) {
         const struct renaming *renaming = renaming_for(edit, param->fqn);
         if (!renaming)
             continue;
@@ -274,6 +271,31 @@ static int apply_masters(struct editor *editor, const struct edit *edit, struct 
         return fail(err, ENOENT, "%s; --inexact takes the masters all the same",
                     arena_strdup(editor->builder.arena, err->text));
     edit_all_entries(editor, edit, master_entry);
+    return 0;
+}
+
+/* A view may have left out or cast a missing state, so the plan gives only the values. */
+static int apply_prime(struct editor *editor, const struct edit *edit, struct error *err)
+{
+    (void)err;
+    struct builder *builder = &editor->builder;
+    const struct param *param = model_param_at(builder->model, edit->priming.number);
+    if (!param->missing_count)
+        return 0;
+    struct param *copy = builder_copy_param(builder, param, 0);
+    for (; copy->missing_count; copy->missing_count--) {
+        struct entry *state = builder_copy_entry(builder, copy->states[copy->state_count]);
+        vec_each (initial, edit->priming.plan)
+            if (text_is(initial->name, state->state) && !(initial->is_master && !param->weight))
+                state->tensor = tensor_cast(builder->arena,
+                                            initial->is_master ? param->weight->tensor
+                                                               : tensor_constant(builder->arena, initial->dtype,
+                                                                                 &initial->shape, initial->value),
+                                            state->tensor->dtype);
+        state->origin = ORIGIN_PRIMED;
+        copy->states[copy->state_count++] = state;
+    }
+    builder_put_param(builder, copy->number, copy);
     return 0;
 }
 
@@ -447,8 +469,7 @@ static int apply_groups(struct editor *editor, const struct edit *edit, struct e
     struct builder *builder = &editor->builder;
     if (builder_replace_groups(builder, edit->groups, err) < 0)
         return -1;
-    model_each_param(param, builder->model)
-    {
+    model_each_param (param, builder->model) {
         if (param->is_listed || !(param->state_count || param_is_optimized(param)))
             continue;
         struct param *copy = builder_copy_param(builder, param, 0);
@@ -476,6 +497,7 @@ static const struct {
     [EDIT_RENAME] = {.apply = apply_rename, .borrows = true},
     [EDIT_CAST] = {.apply = apply_cast, .borrows = true},
     [EDIT_MASTERS] = {.apply = apply_masters, .borrows = true},
+    [EDIT_PRIME] = {.apply = apply_prime, .borrows = true},
     [EDIT_SET] = {.apply = apply_set},
     [EDIT_RESET] = {.apply = apply_reset},
     [EDIT_GROUPS] = {.apply = apply_groups},

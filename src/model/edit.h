@@ -4,13 +4,15 @@
 
 #include "base/json.h"
 #include "model/model.h"
+#include "model/priming.h"
 
 enum edit_kind {
-    /* These act on every parameter, and borrow from the model that they are applied to. */
+    /* These borrow from the model that they are applied to. */
     EDIT_FILTER, /* keeps the entries that match `only`, if that has a glob, and do not match `skip` */
     EDIT_RENAME, /* replaces a prefix of the FQNs; the first renaming that matches counts */
     EDIT_CAST,   /* casts the floating-point weights and states, but for single values; float8 codes get their scales */
     EDIT_MASTERS, /* gives each weight the values of its master */
+    EDIT_PRIME,   /* makes the missing states of one parameter present, with the values of a plan */
 
     /* These take a time that does not depend on the number of parameters. They cannot follow those above. */
     EDIT_SET,   /* gives a saved entry or a new state other values */
@@ -60,6 +62,10 @@ struct edit {
         } renamings;
         enum dtype dtype;
         bool trusts_masters; /* EDIT_MASTERS otherwise fails if a sample shows one to be stale */
+        struct {
+            int64_t number;
+            const initial_states *plan;
+        } priming;
         const struct change *change;
         const json_t *groups; /* as param_groups.json shows them; NULL brings back the saved ones */
         struct {

@@ -286,6 +286,7 @@ void describe_optimizers(const struct model *model, struct buffer *out)
     for (size_t g = 0; g == 0 || g < model->groups.count; g++)
         describe_kinds(group_options(model, (int64_t)g), model_param_at(model, model->exemplars[g].plain), &seen, out);
     describe_kinds((struct value){0}, model_param_at(model, exemplars_of(model, NONE)->fused), &seen, out);
-    model_each_param(param, model) if (state_called(param, "momentum1"))
-        describe_kinds((struct value){0}, param, &seen, out);
+    model_each_param (param, model)
+        if (state_called(param, "momentum1"))
+            describe_kinds((struct value){0}, param, &seen, out);
 }

@@ -194,8 +194,7 @@ int builder_replace_groups(struct builder *builder, const json_t *shown, struct 
 {
     const struct model *saved = builder->model->saved;
     builder->model->groups_replaced = shown != NULL;
-    model_each_param(param, builder->model)
-    {
+    model_each_param (param, builder->model) {
         const struct param *was = model_param_at(saved, param->number);
         place_param(builder, param, shown ? NONE : was->group, shown ? param->position : was->position);
     }

@@ -28,8 +28,7 @@ static int read_witnesses(const struct model *saved, struct iter_witnesses *foun
     char *block = xmalloc(BLOCK_BYTES);
     bool failed = false;
     found->iter = found->prev_iter = found->step = stats_empty();
-    model_each_param(param, saved)
-    {
+    model_each_param (param, saved) {
         failed = failed || add_values(&found->iter, state_called(param, "iter"), block, err) < 0 ||
                  add_values(&found->prev_iter, state_called(param, "prev_iter"), block, err) < 0 ||
                  add_values(&found->step, state_called(param, "step"), block, err) < 0;

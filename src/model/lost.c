@@ -90,8 +90,7 @@ void builder_find_lost_states(struct builder *builder)
     /* A lost file has been reported already, and explains whatever is absent. */
     if (builder->model->from->traits.lost_states)
         return;
-    model_each_param(param, builder->model->saved)
-    {
+    model_each_param (param, builder->model->saved) {
         const struct param **alike = &sound[param->shape && param->shape->ndim >= 2];
         if (!first_state(param, true) || value_is_set(param->nested_states) ||
             (*alike && (*alike)->group == param->group && have_same_states(param, *alike)))

@@ -90,8 +90,7 @@ static int sample_one(void *context, size_t index, size_t worker, struct error *
 int masters_check_sample(const struct model *model, struct error *err)
 {
     struct sampling sampling = {0};
-    model_each_param(param, model)
-    {
+    model_each_param (param, model) {
         const struct entry *master = param_state(param, MASTER);
         const struct param *saved = model_param_at(model->saved, param->number);
         if (master && !master->changed_ns && master_is_comparable(saved))

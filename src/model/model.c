@@ -52,8 +52,11 @@ const char *builder_index_names(struct builder *builder)
     const char *repeated = NULL;
     names->pool = pool_hold(builder->pool);
     arena_defer(builder->arena, free_names, names);
-    model_each_param(param, model) if (!file_param(names, param->fqn, param, &scratch)) repeated = param->fqn;
-    model_each_param(param, model) file_former_names(names, param, &scratch);
+    model_each_param (param, model)
+        if (!file_param(names, param->fqn, param, &scratch))
+            repeated = param->fqn;
+    model_each_param (param, model)
+        file_former_names(names, param, &scratch);
     for (size_t i = 0; i < model->extras.count; i++) {
         const struct entry *extra = model_extra_at(model, (int64_t)i);
         if (!extra)
@@ -141,8 +144,7 @@ const struct param *model_next_param(const struct model *model, int64_t number)
 
 void model_entries(const struct model *model, entry_list *list)
 {
-    model_each_param(param, model)
-    {
+    model_each_param (param, model) {
         if (param->weight)
             vec_push(list, param->weight);
         for (size_t i = 0; i < param->state_count + param->missing_count; i++)
@@ -162,7 +164,9 @@ static int compare_positions(const void *left, const void *right)
 
 void model_optimized(const struct model *model, param_list *list)
 {
-    model_each_param(param, model) if (param_is_optimized(param)) vec_push(list, param);
+    model_each_param (param, model)
+        if (param_is_optimized(param))
+            vec_push(list, param);
     vec_sort(list, compare_positions);
 }
 

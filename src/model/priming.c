@@ -334,5 +334,6 @@ void builder_plan_missing(struct builder *builder, bool of_all)
     evidence_gather(model);
     if (builder->base == model->saved)
         builder_find_lost_states(builder);
-    model_each_param(param, model) list_missing(builder, param);
+    model_each_param (param, model)
+        list_missing(builder, param);
 }

@@ -90,3 +90,23 @@ int region_read_number(const struct region *region, double *number, struct error
     cast_to_doubles(number, element, region->dtype, 1);
     return 0;
 }
+
+bool tensors_agree(struct tensor *a, struct tensor *b)
+{
+    enum { COMPARE_BYTES = 64 << 10 };
+    if (a->dtype != b->dtype || !shape_equal(&a->shape, &b->shape))
+        return false;
+    struct region ours = region_whole(a), theirs = region_whole(b);
+    struct error ignored;
+    char *blocks = xcalloc(2, COMPARE_BYTES);
+    bool same = true;
+    for (uint64_t at = 0, total = tensor_bytes(a); same && at < total; at += COMPARE_BYTES) {
+        size_t length = min_u64(COMPARE_BYTES, total - at);
+        if (region_read(&ours, a->dtype, at, length, blocks, &ignored) < 0 ||
+            region_read(&theirs, a->dtype, at, length, blocks + COMPARE_BYTES, &ignored) < 0)
+            break;
+        same = memcmp(blocks, blocks + COMPARE_BYTES, length) == 0;
+    }
+    free(blocks);
+    return same;
+}

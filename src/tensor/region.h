@@ -25,3 +25,7 @@ int region_read(const struct region *region, enum dtype as, uint64_t offset, siz
                 struct error *err);
 /* The first element, for scalars. */
 int region_read_number(const struct region *region, double *number, struct error *err);
+
+/* Whether two tensors have the same dtype, shape and bytes. What cannot be read counts as the same, since its loss is
+ * reported by whoever needs it. */
+bool tensors_agree(struct tensor *a, struct tensor *b);

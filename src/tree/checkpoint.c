@@ -85,10 +85,11 @@ const char *subtree_export_absence(struct subtree *subtree, const struct export_
 {
     lock_take(&subtree->lock);
     bool *is_offered = &subtree->is_offered[kind - EXPORT_KINDS];
-    const char *absence = *is_offered ? NULL : export_absence(kind, subtree->view->model);
+    const char *absence =
+        *is_offered ? NULL : export_absence(kind, subtree->view->model, &subtree->checkpoint->settings->exports);
     *is_offered = !absence;
     lock_release(&subtree->lock);
-    return absence;
+    return absence || !kind->is_conversion ? absence : subtree_export(subtree, kind)->refusal;
 }
 
 /* Planning can take seconds, so it is done outside the lock, and the loser of a race throws its plan away. */

@@ -119,10 +119,11 @@ int select_for_priming(struct glob_set *globs, const struct model *model, bool a
     vec_free(&optimized);
     /* Where groups say what is trained, a weight outside them is primed only if it is asked for by its very name. */
     bool takes_any = !model->saved->groups.count && (has_globs || all);
-    model_each_param(param, model) if (!param_is_optimized(param) && could_be_trained(param->weight) &&
-                                       (names_exactly(globs, param) || (takes_any && selects_param(globs, param))) &&
-                                       (has_globs || model->chosen || !param_may_be_stateless(model, param)))
-        vec_push(fqns, param->fqn);
+    model_each_param (param, model)
+        if (!param_is_optimized(param) && could_be_trained(param->weight) &&
+            (names_exactly(globs, param) || (takes_any && selects_param(globs, param))) &&
+            (has_globs || model->chosen || !param_may_be_stateless(model, param)))
+            vec_push(fqns, param->fqn);
     if (!has_globs && !all && !model->groups.count && !lacks_any)
         return fail(err, EINVAL,
                     "the checkpoint has no groups, and its buffers and ties are not marked; say which parameters are "

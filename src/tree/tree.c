@@ -210,7 +210,8 @@ static void list_entry(struct listing_of *listing, const struct entry *entry)
 
 static void list_weights(struct listing_of *listing)
 {
-    model_each_param(param, node_model(listing->folder)) list_entry(listing, param->weight);
+    model_each_param (param, node_model(listing->folder))
+        list_entry(listing, param->weight);
 }
 
 /* A saved rank has only the folders that hold some piece of it. */
@@ -235,8 +236,9 @@ static int child_param(const struct node *optim, const char *name, unsigned flag
 
 static void list_params(struct listing_of *listing)
 {
-    model_each_param(param, node_model(listing->folder)) if (has_param_folder(listing->folder, param))
-        add_child(listing, text_last(path_of_state(listing->arena, param->fqn, NULL), '/'), "", NODE_FOLDER);
+    model_each_param (param, node_model(listing->folder))
+        if (has_param_folder(listing->folder, param))
+            add_child(listing, text_last(path_of_state(listing->arena, param->fqn, NULL), '/'), "", NODE_FOLDER);
 }
 
 static void list_states(struct listing_of *listing)

@@ -70,11 +70,13 @@ static void note_uncut_states(struct view *view, const struct param *param)
 /* The notes about the mesh need a look at every parameter, so they are made only when someone asks. */
 void view_write_notes(struct view *view, struct buffer *out)
 {
-    model_each_param(param, view->model) if (view->spec.ranks) note_uncut_states(view, param);
+    model_each_param (param, view->model)
+        if (view->spec.ranks)
+            note_uncut_states(view, param);
     vec_each (split, &view->spec.splits) {
         bool used = false;
-        model_each_param(param, view->model) used =
-            used || split_matches(split, model_param_at(view->base, param->number)->fqn);
+        model_each_param (param, view->model)
+            used = used || split_matches(split, model_param_at(view->base, param->number)->fqn);
         if (!used)
             problems_add(&view->notes, PROBLEM_NOTE, "split=%s:%d matches no parameter", split->glob, split->axis);
     }

@@ -28,7 +28,7 @@ blocks() {
 }
 
 @test "the shell commands of the recipes and the SQL example run" {
-	export CKPT=$UNPRIMED/ckpt LATER=$FSDP/ckpt
+	export CKPT=$UNPRIMED/ckpt NEW=$UNPRIMED/ckpt LATER=$FSDP/ckpt
 	blocks sh "$ROOT/docs/recipes.md" >recipes.sh
 	blocks sh "$ROOT/docs/state.md" >>recipes.sh
 	exits 0 bash -eu recipes.sh

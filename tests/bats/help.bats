@@ -3,7 +3,7 @@
 
 load helpers
 
-COMMANDS=(mount unmount info ls cat export prime revert stats check diff sum)
+COMMANDS=(convert mount unmount info ls cat export prime revert stats check diff sum)
 
 @test "--help lists every command" {
 	exits 0 ckptfs --help

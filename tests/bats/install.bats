@@ -88,7 +88,7 @@ share/zsh/site-functions/_ckptfs 644"
 	for command in $(commands); do
 		equal "$command: $(part_of_manual "$command" | entries)" "$command: $(options_of "$command")"
 	done
-	equal "$(part_of_manual OPTIONS | entries)" "$(options_of cat all)"
+	equal "$(part_of_manual OPTIONS | entries)" "$(options_of revert all)"
 	exits 0 part_of_manual OPTIONS
 	for name in $(optimizers); do
 		says "\<$name\>"

@@ -20,10 +20,10 @@ class Ckptfs:
         self.mounts = []
 
     def run(self, command, *arguments, status=0):
-        """Run a command, require its exit status, and return the finished process."""
+        """Run a command, require its exit status unless that is None, and return the finished process."""
         words = [self.program, command, "--state", self.state, *arguments]
         done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=600, check=False)
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (None, done.returncode), done.stdout + done.stderr
         return done
 
     def mount(self, checkpoint, *options):

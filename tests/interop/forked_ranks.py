@@ -17,6 +17,7 @@ SLOW_IMPORTS = [
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "transformers.models.llama.modeling_llama",
+    "transformers.trainer",
     "deepspeed",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "torchrec",

@@ -38,8 +38,7 @@ int main(int count, char **words)
     struct index *index = index_open(&location, "../state", &options, &err);
     json_t *config = json_load_file(words[3], 0, NULL);
     require(index && config);
-    model_each_param(param, index_model(index))
-    {
+    model_each_param (param, index_model(index)) {
         if (param->weight)
             vec_push(&given, (struct named_tensor){param->fqn, param->weight->tensor});
     }

@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "format/claims.h"
 #include "format/dcp/dcp.h"
+#include "tensor/region.h"
 
 /* A torch.save ends with the CRCs of its entries, so its two ends show whether a large tensor is a replica. */
 enum { BLOCK_BYTES = 8 << 10 };

@@ -3,6 +3,7 @@
 #include "format/claims.h"
 #include "format/deepspeed/deepspeed.h"
 #include "format/deepspeed/plan.h"
+#include "tensor/region.h"
 
 struct joiner {
     struct ds *ds;

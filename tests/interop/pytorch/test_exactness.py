@@ -55,3 +55,21 @@ def test_each_rank_loads_its_own_values(ckptfs, tmp_path):
         torch.testing.assert_close(forked_ranks.launch(len(ranks), load_own, out), [own_state(r) for r in ranks])
     done = ckptfs.run("export", source, "views/rename=w:v/export/dcp", tmp_path / "renamed", status=2)
     assert "first rank's" in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize(("ours", "theirs"), [("2_3", None), (None, "2_3")])
+def test_like_follows_a_scheduler_across_torch_2_3(ckptfs, tmp_path, monkeypatch, ours, theirs):
+    def state(epoch):
+        return {"model": {"w.weight": torch.ones(2)}, "scheduler": {"base_lrs": [epoch / 8], "last_epoch": epoch}}
+
+    def keys(name):
+        return set(dcp.FileSystemReader(tmp_path / name).read_metadata().state_dict_metadata)
+
+    for name, version, epoch in (("ckpt", ours, 7), ("like", theirs, 1)):
+        monkeypatch.setattr(dcp._version, "_derived_version", version)
+        dcp.save(state(epoch), checkpoint_id=tmp_path / name)
+    ckptfs.run("export", "--like", tmp_path / "like", tmp_path / "ckpt", "export/dcp", tmp_path / "out")
+    assert keys("out") == keys("like") != keys("ckpt")
+    dcp.load(loaded := state(0), checkpoint_id=tmp_path / "out")
+    assert loaded["scheduler"] == state(7)["scheduler"]

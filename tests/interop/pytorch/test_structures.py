@@ -1,5 +1,7 @@
 """What a state dict holds beyond flat tensors comes back from the exports in the form that it was saved in."""
 
+import argparse
+
 import copy
 
 import pytest
@@ -89,6 +91,11 @@ def test_nested_states_and_extra_state(ckptfs, tmp_path, save):
 
 
 def test_what_cannot_be_built_again_is_named(ckptfs, tmp_path):
-    optimizer = {"state": {"w": {"by_axis": {0: torch.ones(2)}}}, "param_groups": [{"params": ["w"]}]}
+    optimizer = {
+        "state": {"w": {"by_axis": {0: torch.ones(2)}, "box": argparse.Namespace(t=torch.ones(2))}},
+        "param_groups": [{"params": ["w"]}],
+    }
     torch.save({"model": {"w": torch.ones(2)}, "optimizer": optimizer}, tmp_path / "saved.pt")
-    assert "`by_axis` of w" in ckptfs.run("export", tmp_path / "saved.pt", "export/state.pt", tmp_path / "out").stderr
+    assert "`box` of w" in ckptfs.run("export", tmp_path / "saved.pt", "export/state.pt", tmp_path / "out").stderr
+    states = torch.load(tmp_path / "out", weights_only=True)["optimizer"]["state"]["w"]
+    assert torch.equal(states["by_axis"][0], torch.ones(2))

@@ -1,0 +1,185 @@
+/* resume/, the folder that another trainer resumes from: the source's values in the layout of --like or of --to. */
+#include "export/resume.h"
+
+#include "base/checked.h"
+#include "convert/carry.h"
+#include "model/groups.h"
+#include "tensor/derive.h"
+
+static void drop_model(void *model)
+{
+    model_drop(model);
+}
+
+const struct model *export_keep(struct export *export, const struct model *model)
+{
+    arena_defer(&export->arena, drop_model, (void *)model);
+    return model;
+}
+
+static void free_view(void *view)
+{
+    view_free(view);
+}
+
+void export_switch_to(struct export *export, const struct model *model, int64_t ranks)
+{
+    struct spec spec = {0};
+    struct error never;
+    if (ranks)
+        spec_parse(&spec, arena_format(&export->arena, "dim0=%lld", (long long)ranks), ",", &never);
+    struct view *view = view_make(model, &spec, &never);
+    arena_defer(&export->arena, free_view, view);
+    export->view = view;
+    export->model = model;
+}
+
+/* What no file has had a place for would be lost without a word, so it is looked for here, once for all layouts. */
+static void check_all_written(struct export *export)
+{
+    struct report *report = &export->conversion->report;
+    const struct model *model = export->model;
+    entry_list entries = {0};
+    model_entries(model, &entries);
+    vec_each (each, &entries) {
+        const struct entry *entry = *each;
+        if (entry->role != ROLE_EXTRA && shape_count(&entry->tensor->shape) &&
+            !map_get(&report->written, entry->path) && !map_get(&export->accounted, entry->root_path))
+            report_refusal(report, "the template's files have no place for %s%s", entry->path,
+                           entry->stored ? " that can be rewritten" : "; save the template after a step");
+    }
+    vec_free(&entries);
+    for (size_t g = 0; !model->from->keys.count && g < model->groups.count; g++)
+        if (!map_get(&report->written, arena_format(&export->arena, "group %zu", g)))
+            report_refusal(report, "the template keeps its optimizer's groups in a form that cannot be rewritten; save "
+                                   "optimizer.state_dict()");
+}
+
+static void plan_like(struct export *export)
+{
+    struct conversion *conversion = export->conversion;
+    struct report *report = &conversion->report;
+    fit_model(&conversion->fit, report);
+    if (!conversion->fit.model)
+        return;
+    locations_find(&conversion->locations, &conversion->fit, report);
+    export_switch_to(export, conversion->fit.model, 0);
+    if (export->model->from->keys.count)
+        plan_dcp(export);
+    mirror_template(export);
+    check_all_written(export);
+    if (cursor_exists(conversion->fit.scheduler) && !report->has_scheduler && model_has_optimizer(export->model))
+        report_inexact(report, "the template has no scheduler, so the source's would be lost");
+    map_free(&export->accounted); /* It has the template's paths, and the account is of the source's. */
+}
+
+static void say_report(struct export *export, const struct report *report)
+{
+    const struct difference *first = report->differences.at;
+    if (report->differences.count)
+        export_refuse(export,
+                      "the source and the template differ in %zu way%s, such as the %s of %s (%s, against %s); `ckptfs "
+                      "convert --dry-run` lists them",
+                      report->differences.count, report->differences.count == 1 ? "" : "s", first->what, first->name,
+                      first->in_source, first->in_template);
+    if (report->refusal)
+        export_refuse(export, "%s", report->refusal);
+    vec_each (line, &report->inexact)
+        export_refuse_inexact(export, "%s", *line);
+    vec_each (line, &report->notes)
+        export_note(export, "%s", *line);
+    struct buffer names = {0};
+    list_some(&names, &report->from_template);
+    if (names.length)
+        export_note(export, "takes from the template what the source lacks: %s", buffer_text(&names));
+    buffer_free(&names);
+    entry_list entries = {0};
+    model_entries(export->source, &entries);
+    vec_each (entry, &entries)
+        if (map_get(&report->taken, (*entry)->root_path))
+            export_carry(export, *entry);
+    vec_free(&entries);
+}
+
+static void free_conversion(void *context)
+{
+    struct conversion *conversion = context;
+    locations_free(&conversion->locations);
+    report_free(&conversion->report);
+    fit_free(&conversion->fit);
+}
+
+static void check_source(const struct model *source, struct report *report)
+{
+    struct error err;
+    entry_list entries = {0};
+    model_entries(source, &entries);
+    vec_each (entry, &entries)
+        if ((*entry)->role != ROLE_EXTRA && tensor_is_damaged((*entry)->tensor) &&
+            tensor_check((*entry)->tensor, &err) < 0)
+            report_refusal(report, "%s: %s", (*entry)->path, err.text);
+    vec_free(&entries);
+    model_each_param (param, source)
+        if (param->lost_state && param->state_count)
+            report_refusal(report, "%s has lost its state %s; `ckptfs check` says more", param->fqn, param->lost_state);
+}
+
+void plan_resume(struct export *export)
+{
+    const struct export_options *options = export->options;
+    struct conversion *conversion = arena_new(&export->arena, struct conversion);
+    struct report *report = &conversion->report;
+    export->conversion = conversion;
+    export->like = NULL;
+    export->holds = options->target ? options->target->holds : HOLDS_ALL;
+    if (export->holds & HOLDS_OPTIMIZER) {
+        check_source(export->model, report);
+        export->source = export_keep(export, prime_in_memory(export->model, export->view->base, report));
+    }
+    fit_begin(&conversion->fit, export->source, options->target ? export->source : options->like);
+    arena_defer(&export->arena, free_conversion, conversion);
+    carry_forgive(&conversion->fit, report);
+    export->model = export->source;
+    if (!report->refusal && options->target)
+        options->target->plan(export);
+    else if (!report->refusal)
+        plan_like(export);
+    say_report(export, report);
+}
+
+/* The first row of which the export has a file counts. */
+static const struct {
+    const char *const *files;
+    const char *call;
+} RESUMES[] = {
+    {(const char *const[]){"*/latest_universal", NULL},
+     "engine.load_checkpoint(%s), or the Trainer's resume_from_checkpoint, with \"checkpoint\": {\"load_universal\": "
+     "true} in DeepSpeed's config"},
+    {(const char *const[]){"*/trainer_state.json", NULL}, "trainer.train(resume_from_checkpoint=%s)"},
+    {(const char *const[]){"*.ckpt", NULL}, "trainer.fit(model, ckpt_path=%s)"},
+    {(const char *const[]){"*/latest", NULL}, "engine.load_checkpoint(%s)"},
+    {(const char *const[]){"*/pytorch_model_fsdp*", "*/random_states_*", NULL}, "accelerator.load_state(%s)"},
+    {(const char *const[]){"*.metadata", NULL}, "dcp.load(state, checkpoint_id=%s)"},
+    {(const char *const[]){"*/model_world_size_*", NULL},
+     "manager.load_checkpoint(%s); for verl's resume_from_path it must be global_step_N/actor"},
+    {(const char *const[]){"*_group.bin", NULL},
+     "booster.load_model and booster.load_optimizer, from the folders in %s"},
+    {(const char *const[]){"*/adapter_config.json", NULL}, "PeftModel.from_pretrained(base, %s)"},
+    {(const char *const[]){"*/config.json", NULL}, "from_pretrained(%s)"},
+    {(const char *const[]){"*", NULL}, "the new job's own loading code, from %s"},
+};
+
+void export_describe_resume(const struct export *export, const char *path, struct buffer *out)
+{
+    for (size_t i = 0; i < COUNT_OF(RESUMES); i++) {
+        vec_each (file, &export->files) {
+            if (!text_matches_any((*file)->name, RESUMES[i].files))
+                continue;
+            const char *place = strstr(RESUMES[i].call, "%s");
+            buffer_add(out, RESUMES[i].call, (size_t)(place - RESUMES[i].call));
+            json_write_string(out, path);
+            buffer_puts(out, place + strlen("%s"));
+            return;
+        }
+    }
+}

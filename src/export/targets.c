@@ -1,0 +1,165 @@
+/* The layouts that `convert --to` writes without a template. */
+#include "base/checked.h"
+#include "export/resume.h"
+#include "model/masters.h"
+
+static int64_t world_size(const struct export *export)
+{
+    return export->options->world_size ? export->options->world_size : export->source->from->traits.world_size;
+}
+
+static void take_extras(struct export *export, const char *path)
+{
+    for (size_t i = 0; i < export->source->extras.count; i++) {
+        const struct entry *extra = model_extra_at(export->source, (int64_t)i);
+        if (extra && glob_matches(path, extra->path))
+            report_taken(&export->conversion->report, extra);
+    }
+}
+
+/* The Trainer's schedulers are all a LambdaLR, whose state is little more than its step. */
+static void add_scheduler(struct export *export, const char *name)
+{
+    struct pickle *heap = export->values;
+    struct value blank = value_new_dict(heap, NULL, 0), none = value_new_none(heap);
+    struct value pair = value_new_list(heap, (struct value[]){none, none}, 2);
+    dict_add(heap, blank, "base_lrs", pair);
+    dict_add(heap, blank, "last_epoch", value_new_int(heap, 0));
+    dict_add(heap, blank, "_step_count", value_new_int(heap, 1));
+    dict_add(heap, blank, "_last_lr", pair);
+    dict_add(heap, blank, "lr_lambdas", pair);
+    struct rewriter *rewriter = export_rewriter(export, &export->conversion->fit, &export->conversion->report);
+    export_add_value(export, name, rewrite(rewriter, "scheduler", blank), UNPICKLER_WEIGHTS_ONLY);
+}
+
+/* Before release 5, the Trainer takes its batch size for each device from this file. */
+static void add_trainer_state(struct export *export, const char *name)
+{
+    struct pickle *heap = export->values;
+    struct report *report = &export->conversion->report;
+    struct cursor extras = cursor_at_extras(export->source), saved = cursor_child(extras, "trainer_state");
+    struct value state = value_is_dict(saved.value) ? saved.value : value_new_dict(heap, NULL, 0);
+    int64_t before = export->source->from->traits.world_size, after = export->options->world_size, total;
+    int64_t batch = value_int_or(
+        value_get(state, "train_batch_size"),
+        value_int_or(cursor_child(cursor_child(extras, "ds_config"), "train_micro_batch_size_per_gpu").value, 0));
+    for (int64_t rank = 0;
+         cursor_exists(cursor_child(extras, arena_format(&export->arena, "rng_state_%lld", (long long)rank))); rank++)
+        before = rank + 1;
+    if (after && checked_mul(batch, max_i64(before, 1), &total) && total % after == 0)
+        batch = total / after;
+    if (batch <= 0)
+        report_note(report, "says train_batch_size 1 in trainer_state.json, since the source does not tell it; "
+                            "transformers 4 would train with that, so correct it there, or use --like");
+    if (export->conversion->fit.step < 0)
+        report_refusal(report, "nothing in the source tells its step");
+    state = dict_with(heap, state, "global_step", value_new_int(heap, (int64_t) export->conversion->fit.step));
+    export_add_json(export, name, dict_with(heap, state, "train_batch_size", value_new_int(heap, max_i64(batch, 1))));
+    report_taken(report, saved.entry);
+}
+
+static void add_generators(struct export *export)
+{
+    static const char *const copied[] = {"rng_state.pth", "rng_state_*.pth", "scaler.pt", NULL};
+    int64_t ranks = export->options->world_size, rank;
+    vec_each (file, &export->source->from->files->files) {
+        const char *name = text_after((*file)->name, "../") ? text_after((*file)->name, "../") : (*file)->name;
+        if (!text_matches_any(name, copied) || (*file)->fault ||
+            (ranks && text_scan(name, "rng_state_#.pth", &rank) && rank >= ranks))
+            continue;
+        export_add_copy(export, arena_format(&export->arena, "resume/%s", name), *file, false);
+        take_extras(export, arena_format(&export->arena, "extra/%.*s", (int)strcspn(name, "."), name));
+    }
+}
+
+static void add_trainer_files(struct export *export)
+{
+    add_scheduler(export, "resume/scheduler.pt");
+    add_trainer_state(export, "resume/trainer_state.json");
+    add_generators(export);
+}
+
+static void plan_to_hf(struct export *export)
+{
+    export_switch_to(export, plain_model(export, (struct plain_form){.ties_once = true, .saved_experts = true}), 0);
+    plan_hf(export);
+}
+
+static void plan_to_trainer(struct export *export)
+{
+    struct plain_form form = {.has_optimizer = true,
+                              .has_trainer_groups = true,
+                              .needs_order = true,
+                              .ties_once = true,
+                              .saved_experts = true};
+    export_switch_to(export, plain_model(export, form), 0);
+    plan_hf(export);
+    export_add_value(export, "resume/optimizer.pt", optimizer_value(export, true), UNPICKLER_OF_OPTIMIZER);
+    add_trainer_files(export);
+}
+
+static void plan_to_trainer_fsdp(struct export *export)
+{
+    struct plain_form form = {.has_optimizer = true,
+                              .has_trainer_groups = true,
+                              .weights_folder = "pytorch_model_fsdp_0",
+                              .optimizer_folder = "optimizer_0"};
+    export_switch_to(export, plain_model(export, form), world_size(export));
+    plan_dcp(export);
+    add_trainer_files(export);
+}
+
+/* A DCP source keeps its keys, so that its own script loads it. Any other gets `scheduler` and `step` beside the usual.
+ */
+static void plan_to_dcp(struct export *export)
+{
+    struct conversion *conversion = export->conversion;
+    const struct model *source = export->source;
+    if (source->from->keys.count && !source->master_count) {
+        export_switch_to(export, source, export->options->world_size);
+        export->keeps_keys = true;
+    } else {
+        export_switch_to(export, plain_model(export, (struct plain_form){.has_optimizer = true}), world_size(export));
+        export->more_items = value_new_dict(export->values, NULL, 0);
+        if (value_is_dict(conversion->fit.scheduler.value) &&
+            !value_obstacle(conversion->fit.scheduler.value, UNPICKLER_FREE)) {
+            dict_add(export->values, export->more_items, "scheduler", conversion->fit.scheduler.value);
+            report_taken(&conversion->report, conversion->fit.scheduler.entry);
+        }
+        if (conversion->fit.step >= 0)
+            dict_add(export->values, export->more_items, "step",
+                     value_new_int(export->values, (int64_t)conversion->fit.step));
+    }
+
+    plan_dcp(export);
+}
+
+static void plan_to_universal(struct export *export)
+{
+    const char *obstacle =
+        model_has_optimizer(export->source) ? obstacle_to_universal(export->source) : "the source has no optimizer";
+    struct error stale;
+    if (obstacle) {
+        export_refuse(export, "%s", obstacle);
+        return;
+    }
+    if (masters_check_sample(export->source, &stale) < 0)
+        export_refuse_inexact(export, "%s", stale.text);
+    plan_universal(export);
+    struct fit *fit = &export->conversion->fit;
+    if (!model_find(export->source, "extra/trainer_state") || !value_is_dict(fit->scheduler.value) ||
+        value_obstacle(fit->scheduler.value, UNPICKLER_WEIGHTS_ONLY))
+        return;
+    export_add_value(export, "resume/scheduler.pt", fit->scheduler.value, UNPICKLER_WEIGHTS_ONLY);
+    report_taken(&export->conversion->report, fit->scheduler.entry);
+    add_trainer_state(export, "resume/trainer_state.json");
+    add_generators(export);
+}
+
+const struct target TARGETS[TARGET_COUNT] = {
+    {.name = "hf", .holds = HOLDS_WEIGHTS, .plan = plan_to_hf},
+    {.name = "trainer", .holds = HOLDS_ALL, .plan = plan_to_trainer},
+    {.name = "trainer-fsdp", .holds = HOLDS_ALL, .plan = plan_to_trainer_fsdp},
+    {.name = "dcp", .holds = HOLDS_ALL, .plan = plan_to_dcp},
+    {.name = "universal", .holds = HOLDS_ALL, .plan = plan_to_universal},
+};
