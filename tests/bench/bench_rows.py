@@ -109,7 +109,9 @@ def writes():
     first, last = runs.write_mount(), runs.write_mount(earlier=1800)
     work = "one write, among 100,000 tensors"
     yield Row("write-tensors", work, "100000-tensors", first, "among 1,000", first, 0.8, peer_source="1000-tensors")
-    yield Row("write-count", "one write, of the last 200 of 2,000", "1000-tensors", last, "of the first 200", first, 0.8)
+    yield Row(
+        "write-count", "one write, of the last 200 of 2,000", "1000-tensors", last, "of the first 200", first, 0.8
+    )
 
 
 def slow_storage():
@@ -121,4 +123,12 @@ def slow_storage():
 
 
 PAIRS = zip(sharded("rows", 0.9), sharded("columns", 0.8), strict=True)
-ROWS = [*(row for pair in PAIRS for row in pair), *widening(), *zero3(), *indexing(), *scaling(), *writes(), *slow_storage()]
+ROWS = [
+    *(row for pair in PAIRS for row in pair),
+    *widening(),
+    *zero3(),
+    *indexing(),
+    *scaling(),
+    *writes(),
+    *slow_storage(),
+]

@@ -1,7 +1,6 @@
 """What a state dict holds beyond flat tensors comes back from the exports in the form that it was saved in."""
 
 import argparse
-
 import copy
 
 import pytest
