@@ -47,7 +47,7 @@ core_sources = files(
   'convert/carry.c', 'convert/cursor.c', 'convert/fit.c', 'convert/fit_groups.c', 'convert/pairs.c', 'convert/refill.c',
   'convert/report.c', 'convert/rewrite.c', 'convert/rewrite_optimizer.c', 'convert/scheduler.c', 'convert/ties.c',
   'export/dcp_extras.c', 'export/mirror.c', 'export/mirror_file.c', 'export/plain_model.c', 'export/resume.c',
-  'export/targets.c',
+  'export/targets.c', 'export/dcp_items.c',
   'audit/check.c', 'audit/compare.c', 'audit/diff.c', 'audit/measure.c', 'audit/sweep.c',
   'audit/findings.c', 'audit/training.c',
   'tree/attributes.c', 'tree/checkpoint.c', 'tree/copy.c', 'tree/describe.c', 'tree/edit.c', 'tree/files.c',

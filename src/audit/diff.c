@@ -1,5 +1,7 @@
 #include "audit/diff.h"
 
+#include <assert.h>
+
 #include "base/checked.h"
 #include "codec/pickle_build.h"
 #include "codec/pickle_json.h"
@@ -39,6 +41,7 @@ static const struct entry *unless_missing(const struct entry *entry)
 
 static const char *path_of(const struct pair *pair)
 {
+    assert(pair->a || pair->b);
     return (pair->a ? pair->a : pair->b)->path;
 }
 

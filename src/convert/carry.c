@@ -141,9 +141,9 @@ static struct cursor find_label(struct carrier *carrier, const char *label)
 {
     static const char size[] = "world_size_";
     struct cursor folder = cursor_at_extras(carrier->fit->source);
-    char *rest = arena_strdup(carrier->arena, label), *name = rest;
-    while (*label && (name = strsep(&rest, "/")) && rest)
-        folder = cursor_child(folder, name);
+    const char *name = label;
+    for (const char *slash; (slash = strchr(name, '/')); name = slash + 1)
+        folder = cursor_child(folder, arena_strndup(carrier->arena, name, (size_t)(slash - name)));
     const char *sized = strstr(name, size);
     const char *spellings[] = {name, arena_format(carrier->arena, "%s_0", name),
                                text_has_suffix(name, "_0") ? arena_strndup(carrier->arena, name, strlen(name) - 2)

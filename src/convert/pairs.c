@@ -195,11 +195,13 @@ static const struct param *owner_of(struct pairing *pairing, const char *key, bo
     return param;
 }
 
-/* The offer for a name that the source lacks, under another name of the template's tie. */
+/* The offer for a name that the source lacks, under another name of the template's tie. Equal bytes prove little in a
+ * template, where a frozen copy has not yet fallen behind, so the name must be a usual one too. */
 static struct offer *offer_of_tie(struct pairing *pairing, const struct param *param)
 {
     const struct model *template = pairing->template.model;
-    struct offer *offer = offer_for(pairing, &pairing->template, tie_owner(template, param));
+    bool may_be_tied = param->weight->tied_to != NONE || is_usual_alias(param->fqn);
+    struct offer *offer = may_be_tied ? offer_for(pairing, &pairing->template, tie_owner(template, param)) : NULL;
     model_each_param (other, template)
         if (!offer && other->weight && other->weight->tied_to == param->number)
             offer = offer_for(pairing, &pairing->template, other);

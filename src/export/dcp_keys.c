@@ -1,22 +1,9 @@
 /* Chooses the keys of the dcp/ export. They follow a template: the --like checkpoint, else a source that was itself
  * saved under flat keys, else `model.*` and `optimizer.*`. dcp.load unpickles its items freely. */
-#include "base/checked.h"
 #include "codec/pickle_json.h"
-#include "export/dcp.h"
+#include "export/dcp_chooser.h"
 
-struct chooser {
-    struct export *export;
-    struct pickle *heap;
-    struct dcp_plan *plan;
-    const struct model *model, *template; /* the template is NULL for the default keys */
-    struct map template_keys;             /* by the path of the entry that each became */
-    struct map taken;
-    struct container weights;
-    VEC(struct saved_optimizer) optimizers;
-};
-
-/* A container, or any place below one. */
-static struct container below(struct chooser *chooser, struct container place, struct value step)
+struct container container_below(struct chooser *chooser, struct container place, struct value step)
 {
     VEC(struct value) steps = {0};
     for (size_t i = 0; i < value_length(place.steps); i++)
@@ -27,9 +14,9 @@ static struct container below(struct chooser *chooser, struct container place, s
     return place;
 }
 
-static struct container below_name(struct chooser *chooser, struct container place, const char *name)
+struct container container_below_name(struct chooser *chooser, struct container place, const char *name)
 {
-    return below(chooser, place, value_new_string(chooser->heap, name));
+    return container_below(chooser, place, value_new_string(chooser->heap, name));
 }
 
 static const char *folder_of(struct container place)
@@ -37,7 +24,7 @@ static const char *folder_of(struct container place)
     return place.folder ? place.folder : "";
 }
 
-static const char *joined(struct chooser *chooser, struct value steps)
+const char *joined_steps(struct chooser *chooser, struct value steps)
 {
     struct buffer text = {0};
     for (size_t i = 0; i < value_length(steps); i++) {
@@ -49,16 +36,15 @@ static const char *joined(struct chooser *chooser, struct value steps)
     return kept;
 }
 
-static const char *full_name(struct chooser *chooser, const char *folder, const char *key)
+const char *full_key_name(struct chooser *chooser, const char *folder, const char *key)
 {
     return arena_format(&chooser->export->arena, "%s/%s", folder, key);
 }
 
-/* A key without a name gets the one that its steps give. */
-static void add(struct chooser *chooser, struct out_key key)
+void chooser_add(struct chooser *chooser, struct out_key key)
 {
-    key.key = key.key ? key.key : joined(chooser, key.steps);
-    const char *name = full_name(chooser, key.folder, key.key);
+    key.key = key.key ? key.key : joined_steps(chooser, key.steps);
+    const char *name = full_key_name(chooser, key.folder, key.key);
     if (key.entry)
         export_carry(chooser->export, key.entry);
     if (map_get(&chooser->taken, name)) {
@@ -75,7 +61,7 @@ static struct out_key key_at(struct container place)
     return (struct out_key){.folder = folder_of(place), .steps = place.steps};
 }
 
-static struct out_key repeat_key(const struct flat_key *known)
+struct out_key repeat_key(const struct flat_key *known)
 {
     return (struct out_key){.folder = known->folder, .key = known->key, .steps = known->steps};
 }
@@ -88,7 +74,7 @@ static void add_entry(struct chooser *chooser, struct container place, const str
     struct out_key key = is_known ? repeat_key(known) : key_at(place);
     key.entry = entry;
     key.as_number = is_known ? known->bytes.window.file && entry->tensor->shape.ndim == 0 : entry->is_number;
-    add(chooser, key);
+    chooser_add(chooser, key);
 }
 
 /* DCP opens every dict, and a list only if there is a tensor or a dict somewhere in it. */
@@ -104,8 +90,7 @@ static bool is_flattened(const struct chooser *chooser, struct value value, int 
     return value_kind(value) == VALUE_DICT;
 }
 
-/* The value must have been accepted by export_carry_value(). */
-static void add_value(struct chooser *chooser, struct container place, struct value value)
+void chooser_add_value(struct chooser *chooser, struct container place, struct value value)
 {
     const struct entry *entry = value_reference(value) ? referent_of(chooser->model, value_reference(value)) : NULL;
     if (entry && entry->tensor) {
@@ -116,15 +101,16 @@ static void add_value(struct chooser *chooser, struct container place, struct va
     if (chooser->plan->keys.count > MAX_ITEMS || !is_flattened(chooser, value, (int)value_length(place.steps))) {
         struct out_key key = key_at(place);
         key.value = value;
-        add(chooser, key);
+        chooser_add(chooser, key);
         return;
     }
     for (size_t i = 0; i < value_length(value) && chooser->plan->keys.count <= MAX_ITEMS; i++)
-        add_value(chooser,
-                  value_is_dict(value)
-                      ? below_name(chooser, place, key_text(&chooser->export->arena, value_key(value, i)))
-                      : below(chooser, place, value_new_int(chooser->heap, (int64_t)i)),
-                  value_at(value, i));
+        chooser_add_value(
+            chooser,
+            value_is_dict(value)
+                ? container_below_name(chooser, place, key_text(&chooser->export->arena, value_key(value, i)))
+                : container_below(chooser, place, value_new_int(chooser->heap, (int64_t)i)),
+            value_at(value, i));
 }
 
 static const struct param *in_template(const struct chooser *chooser, const char *fqn)
@@ -153,12 +139,14 @@ static struct container place_of_state(struct chooser *chooser, const char *fqn,
     const struct saved_optimizer *optimizer = optimizer_for(chooser, fqn);
     struct arena *arena = &chooser->export->arena;
     if (optimizer->keys == KEYS_FLAT)
-        return below_name(chooser, optimizer->container, arena_format(arena, "state.%s.%s", name, state));
+        return container_below_name(chooser, optimizer->container, arena_format(arena, "state.%s.%s", name, state));
     if (optimizer->keys == KEYS_PREFIXED)
-        return below_name(
+        return container_below_name(
             chooser, optimizer->container,
             arena_format(arena, "optimizer.state.%s.%s", text_is(state, MASTER) ? "fp32_param" : state, name));
-    return below_name(chooser, below_name(chooser, below_name(chooser, optimizer->container, "state"), name), state);
+    return container_below_name(
+        chooser, container_below_name(chooser, container_below_name(chooser, optimizer->container, "state"), name),
+        state);
 }
 
 /* A source with flat keys keeps its plain states as items of their own, which add_other_items() copies. */
@@ -169,7 +157,7 @@ static void add_states(struct chooser *chooser, const struct param *param)
     if (text && !chooser->model->from->keys.count) {
         struct value states = states_value(chooser->export, param, UNPICKLER_FREE);
         for (size_t i = 0; i < value_length(states); i++)
-            add_value(
+            chooser_add_value(
                 chooser,
                 place_of_state(chooser, param->fqn, text, key_text(&chooser->export->arena, value_key(states, i))),
                 value_at(states, i));
@@ -188,13 +176,13 @@ static void add_states(struct chooser *chooser, const struct param *param)
 
 static void add_weight(struct chooser *chooser, const struct param *param)
 {
-    struct container place = below_name(chooser, chooser->weights, param->fqn);
+    struct container place = container_below_name(chooser, chooser->weights, param->fqn);
     if (param->weight)
         add_entry(chooser, place, param->weight);
     else if (value_kind(param->extra_state) != VALUE_ABSENT && !chooser->model->from->keys.count &&
              export_carry_value(chooser->export, param->extra_state, UNPICKLER_FREE, "the model",
                                 value_new_string(chooser->heap, param->fqn)))
-        add_value(chooser, place, param->extra_state);
+        chooser_add_value(chooser, place, param->extra_state);
 }
 
 /* The group of the --like checkpoint that has this parameter; else the one in the same place, or its first. */
@@ -241,7 +229,7 @@ static void add_flat_group(struct chooser *chooser, struct container optimizer, 
             if (!name || !option || text_is(option, "params"))
                 continue;
             const char *step = arena_format(&chooser->export->arena, "param_groups.%s.%s", name, option);
-            add_value(chooser, below_name(chooser, optimizer, step), value_at(group, k));
+            chooser_add_value(chooser, container_below_name(chooser, optimizer, step), value_at(group, k));
         }
     }
 }
@@ -260,248 +248,26 @@ static void add_groups(struct chooser *chooser, const struct model *source)
     }
     vec_each (optimizer, &chooser->optimizers) {
         struct value groups = lists[optimizer - chooser->optimizers.at];
-        struct container place = below_name(chooser, optimizer->container, "param_groups");
+        struct container place = container_below_name(chooser, optimizer->container, "param_groups");
         struct out_key whole = key_at(place);
         whole.value = groups;
         for (size_t g = 0; optimizer->groups == GROUPS_FLAT && g < value_length(groups); g++)
             add_flat_group(chooser, optimizer->container, value_at(groups, g));
         if (value_length(groups) && optimizer->groups == GROUPS_WHOLE)
-            add(chooser, whole);
+            chooser_add(chooser, whole);
         else if (value_length(groups) && optimizer->groups == GROUPS_NESTED)
-            add_value(chooser, place, groups);
+            chooser_add_value(chooser, place, groups);
     }
     members_free(&members);
     free(lists);
 }
 
-/* The rest is about the source's own flat keys. */
-
-/* What follows a container in a key, or NULL if the key lies elsewhere. */
-static const char *key_within(struct chooser *chooser, struct container container, const struct flat_key *key)
-{
-    const char *rest =
-        text_is(container.folder, key->folder) ? text_after(key->key, joined(chooser, container.steps)) : NULL;
-    return rest && *rest && value_length(container.steps) ? text_after(rest, ".") : rest;
-}
-
-enum key_use { USE_OTHER, USE_GROUPS, USE_WHOLE_OPTIMIZER };
-
-static enum key_use use_of(struct chooser *chooser, const struct model *model, const struct flat_key *key)
-{
-    vec_each (optimizer, &model->from->optimizers) {
-        const char *rest = optimizer->keys == KEYS_PREFIXED ? NULL : key_within(chooser, optimizer->container, key);
-        /* Old planners save a state dict without a tensor in it as one item. */
-        if (text_is(rest, "") || (text_is(rest, "state") && key->bytes.window.file))
-            return USE_WHOLE_OPTIMIZER;
-        if (text_is(rest, "param_groups") || text_after(rest, "param_groups."))
-            return USE_GROUPS;
-    }
-    return USE_OTHER;
-}
-
-/* A module's extra state, and a parameter's plain states, follow the new name of their owner. */
-static void follow_renaming(struct chooser *chooser, const struct flat_key *known, struct out_key *key)
-{
-    const struct provenance *from = chooser->model->from;
-    size_t place = strstr(known->key, "_extra_state") && key_within(chooser, from->weights, known)
-                       ? value_length(from->weights.steps)
-                       : SIZE_MAX;
-    vec_each (optimizer, &from->optimizers)
-        if (optimizer->keys == KEYS_NESTED && text_after(key_within(chooser, optimizer->container, known), "state."))
-            place = value_length(optimizer->container.steps) + 1;
-    const char *name = value_string(value_at(known->steps, place));
-    const struct param *saved = name ? model_param(chooser->model->saved, name) : NULL;
-    const struct param *now = saved ? model_param_at(chooser->model, saved->number) : NULL;
-    if (!now || text_is(now->fqn, saved->fqn))
-        return;
-    struct container renamed = {0};
-    for (size_t i = 0; i < value_length(known->steps); i++)
-        renamed =
-            i == place ? below_name(chooser, renamed, now->fqn) : below(chooser, renamed, value_at(known->steps, i));
-    key->steps = renamed.steps;
-    key->key = NULL;
-}
-
-/* Adds the source's items that are neither weights nor states. */
-static void add_other_items(struct chooser *chooser, bool keeps_groups)
-{
-    const struct model *model = chooser->model;
-    vec_each (known, &model->from->keys) {
-        const struct entry *entry = known->path ? model_follow(model, known->path) : NULL;
-        if (known->rank != NONE || (known->path && (!entry || entry->role != ROLE_EXTRA)) ||
-            (!keeps_groups && use_of(chooser, model, known) != USE_OTHER))
-            continue;
-        /* An item that the --like checkpoint has under other keys must not be there twice. */
-        if (entry && chooser->export->like && !map_get(&chooser->template_keys, entry->path) &&
-            map_get(&chooser->export->accounted, entry->root_path))
-            continue;
-        struct out_key key = repeat_key(known);
-        if (model->is_renamed)
-            follow_renaming(chooser, known, &key);
-        key.folder = chooser->template == model->saved ? key.folder : "";
-        if (known->bytes.window.file && !(entry && entry->changed_ns))
-            key.bytes = &known->bytes;
-        else if (entry && entry->tensor)
-            key.entry = entry;
-        else
-            continue;
-        add(chooser, key);
-    }
-    for (size_t i = 0; model->from->keys.count && i < model->extras.count; i++)
-        if (model_extra_at(model, (int64_t)i) &&
-            (model_extra_at(model, (int64_t)i)->has_flat_key || chooser->export->has_source_layout))
-            export_carry(chooser->export, model_extra_at(model, (int64_t)i));
-}
-
-static bool is_extra_key(struct chooser *chooser, const struct flat_key *known)
-{
-    const struct model *template = chooser->template;
-    const struct entry *entry = known->path ? model_find(template, known->path) : NULL;
-    return (!entry || entry->role == ROLE_EXTRA) && use_of(chooser, template, known) == USE_OTHER;
-}
-
-/* A conversion has exactly the template's other keys. The ranks keep their own values of any that differ there. */
-static void add_template_items(struct chooser *chooser)
-{
-    struct conversion *conversion = chooser->export->conversion;
-    const struct provenance *from = chooser->template->from;
-    struct map of_ranks = {0};
-    for (size_t i = from->keys.count; i-- > 0;)
-        if (from->keys.at[i].rank != NONE &&
-            !map_get(&chooser->taken, full_name(chooser, from->keys.at[i].folder, from->keys.at[i].key)))
-            map_put(&of_ranks, full_name(chooser, from->keys.at[i].folder, from->keys.at[i].key), from);
-    vec_each (known, &from->keys) {
-        struct out_key key = repeat_key(known);
-        bool differs = map_get(&of_ranks, full_name(chooser, known->folder, known->key));
-        key.owner = known->rank + 1;
-        if (differs != (known->rank != NONE) || !is_extra_key(chooser, known) ||
-            !dcp_carry_key(chooser->export, &conversion->fit, &conversion->report, known, &key))
-            continue;
-        chooser->plan->owners = max_i64(chooser->plan->owners, key.owner);
-        vec_push(&chooser->plan->keys, key);
-    }
-    map_free(&of_ranks);
-    struct value more = chooser->export->more_items;
-    for (size_t i = 0; i < value_length(more); i++)
-        add_value(chooser, below(chooser, (struct container){0}, value_key(more, i)), value_at(more, i));
-}
-
-static void free_like(void *context)
-{
-    struct conversion *like = context;
-    report_free(&like->report);
-    fit_free(&like->fit);
-}
-
-/* Adds the keys that only the --like checkpoint has, where the source has their values under other keys, as across
- * torch 2.3, or where they are an added rank's own. */
-static void add_like_items(struct chooser *chooser)
-{
-    struct export *export = chooser->export;
-    struct conversion *like = arena_new(&export->arena, struct conversion);
-    struct map own = {0};
-    strings added = {0};
-    fit_begin(&like->fit, chooser->model, chooser->template);
-    arena_defer(&export->arena, free_like, like);
-    vec_each (known, &chooser->model->from->keys)
-        map_put(&own, known->key, known);
-    vec_each (known, &chooser->template->from->keys) {
-        struct out_key key = repeat_key(known);
-        struct report trial = {0};
-        if (known->rank == NONE && !map_get(&own, known->key) &&
-            !map_get(&chooser->taken, full_name(chooser, known->folder, known->key)) && is_extra_key(chooser, known) &&
-            dcp_carry_key(export, &like->fit, &trial, known, &key) && !trial.refusal && !trial.inexact.count &&
-            (trial.kept ? strstr(known->key, "rank") != NULL : trial.taken.count > 0)) {
-            dcp_carry_key(export, &like->fit, &like->report, known, &key);
-            add(chooser, key);
-            if (trial.kept)
-                vec_push(&added, known->key);
-        }
-        report_free(&trial);
-    }
-    for (size_t i = 0; i < chooser->model->extras.count; i++) {
-        const struct entry *extra = model_extra_at(chooser->model, (int64_t)i);
-        if (extra && map_get(&like->report.taken, extra->root_path))
-            export_carry(export, extra);
-    }
-    struct buffer names = {0};
-    list_some(&names, &added);
-    if (added.count)
-        export_note(export, "takes from the --like checkpoint what the added ranks need: %s", buffer_text(&names));
-    buffer_free(&names);
-    vec_free(&added);
-    map_free(&own);
-}
-
-/* A value that the overlay has replaced is the same for all ranks. So is one of which the view has dropped the ranks'.
- */
-static void add_rank_value(struct chooser *chooser, const struct flat_key *known, struct map *shared)
-{
-    const struct entry *own = known->path ? model_follow(chooser->model, known->path) : NULL;
-    struct out_key *common = map_get(shared, full_name(chooser, known->folder, known->key)), key = repeat_key(known);
-    if (common ? (common->entry && common->entry->changed_ns) || (known->path && !own) : !own)
-        return;
-    key.owner = known->rank + 1;
-    key.entry = known->bytes.window.file ? NULL : own;
-    key.bytes = known->bytes.window.file ? &known->bytes : NULL;
-    if (!key.bytes && !(own && own->tensor))
-        return;
-    if (common)
-        common->owner = NONE;
-    chooser->plan->owners = max_i64(chooser->plan->owners, key.owner);
-    vec_push(&chooser->plan->keys, key);
-}
-
-/* Where each rank saved a value of its own under one key, each must load its own again. */
-static void add_rank_values(struct chooser *chooser)
-{
-    struct export *export = chooser->export;
-    const struct provenance *from = chooser->model->from;
-    struct dcp_plan *plan = chooser->plan;
-    if (!from->keys.count || from->keys.at[from->keys.count - 1].rank == NONE)
-        return;
-    if (export->like || chooser->model->is_renamed) {
-        export_refuse_inexact(
-            export, "each rank saved its own value of %s, and under other keys all ranks would load the first rank's",
-            from->keys.at[from->keys.count - 1].key);
-        return;
-    }
-    struct out_key *common = arena_copy(&export->arena, plan->keys.at, plan->keys.count * sizeof *common);
-    size_t count = plan->keys.count, kept = 0;
-    struct map shared = {0};
-    for (size_t i = 0; i < count; i++)
-        map_put(&shared, full_name(chooser, common[i].folder, common[i].key), &common[i]);
-    vec_each (known, &from->keys)
-        if (known->rank != NONE)
-            add_rank_value(chooser, known, &shared);
-    for (size_t i = 0; i < plan->keys.count; i++)
-        if (i >= count || common[i].owner != NONE)
-            plan->keys.at[kept++] = plan->keys.at[i];
-    plan->keys.count = kept;
-    map_free(&shared);
-    if (plan->owners)
-        export_note(export,
-                    "has metadata for each of %lld ranks, since they saved different values. For more ranks, use the "
-                    "view dim0=N: an added rank then repeats the values of a saved one",
-                    (long long)max_i64(plan->owners, export->view->spec.ranks));
-}
-
-static bool can_keep_groups(struct chooser *chooser)
-{
-    const struct model *model = chooser->model;
-    if (chooser->template != model->saved || dcp_is_converted(chooser->export) || !groups_equal(model, model->saved))
-        return false;
-    vec_each (key, &model->from->keys)
-        if (model->state_count && key->bytes.window.file && use_of(chooser, model, key) == USE_WHOLE_OPTIMIZER)
-            return false;
-    return true;
-}
-
 static void read_template(struct chooser *chooser)
 {
     const struct provenance *from = chooser->template ? chooser->template->from : NULL;
-    chooser->weights =
-        from && value_is_set(from->weights.steps) ? from->weights : below_name(chooser, (struct container){0}, "model");
+    chooser->weights = from && value_is_set(from->weights.steps)
+                           ? from->weights
+                           : container_below_name(chooser, (struct container){0}, "model");
     chooser->weights.steps = value_copy(chooser->heap, chooser->weights.steps);
     for (size_t i = 0; from && i < from->optimizers.count; i++) {
         struct saved_optimizer optimizer = from->optimizers.at[i];
@@ -511,8 +277,9 @@ static void read_template(struct chooser *chooser)
     if (!chooser->optimizers.count) { /* A new optimizer goes beside the model. */
         struct container parent = {.folder = chooser->weights.folder};
         for (size_t i = 0; i + 1 < value_length(chooser->weights.steps); i++)
-            parent = below(chooser, parent, value_at(chooser->weights.steps, i));
-        vec_push(&chooser->optimizers, (struct saved_optimizer){.container = below_name(chooser, parent, "optimizer")});
+            parent = container_below(chooser, parent, value_at(chooser->weights.steps, i));
+        vec_push(&chooser->optimizers,
+                 (struct saved_optimizer){.container = container_below_name(chooser, parent, "optimizer")});
     }
     for (size_t i = 0; from && i < from->keys.count; i++)
         if (from->keys.at[i].path && from->keys.at[i].rank == NONE)
@@ -524,7 +291,7 @@ static void note_unmatched(struct chooser *chooser)
 {
     struct tally lacking = {0};
     vec_each (key, &chooser->template->from->keys)
-        if (!map_get(&chooser->taken, full_name(chooser, key->folder, key->key)) && lacking.count++ == 0)
+        if (!map_get(&chooser->taken, full_key_name(chooser, key->folder, key->key)) && lacking.count++ == 0)
             lacking.first = key->key;
     if (lacking.count)
         export_note(chooser->export, "lacks %zu keys that the --like checkpoint has, such as %s", lacking.count,
@@ -559,17 +326,10 @@ void dcp_choose_keys(struct export *export, struct dcp_plan *plan)
             add_states(&chooser, *param);
     model_each_param (param, model)
         add_weight(&chooser, param);
-    bool keeps_groups = can_keep_groups(&chooser);
+    bool keeps_groups = chooser_can_keep_groups(&chooser);
     if (!keeps_groups && model_has_optimizer(model))
         add_groups(&chooser, like && !model->groups.count ? like : model);
-    if (dcp_is_converted(export)) {
-        add_template_items(&chooser);
-    } else {
-        if (like)
-            add_like_items(&chooser);
-        add_other_items(&chooser, keeps_groups);
-        add_rank_values(&chooser);
-    }
+    chooser_add_items(&chooser, keeps_groups);
     if (plan->keys.count > MAX_ITEMS)
         export_refuse(export, "it would be past the limit of 4 Mi keys; use a view that leaves some out");
     if (like)

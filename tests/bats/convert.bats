@@ -90,6 +90,7 @@ differs() {
 @test "a difference in names, shapes, ties, groups or optimizer gives a table, and nothing is written" {
 	for_each differs \
 		$'t["model"]["c.weight"] = T([3])|name\tc.weight\tabsent\t.3.' \
+		$'t["model"]["ref.weight"] = T([2, 2], start=1000)|name\tref.weight\tabsent' \
 		$'t["model"]["a.weight"] = T([4]); t["optim"]["state"] = {}|shape\tmodel/a.weight\t.2,2.\t.4.' \
 		$'t["optim"]["param_groups"] = [adamw_group(t["model"])]|group\tb.weight' \
 		$'t["optim"]["param_groups"].pop(); del t["optim"]["state"]["b.weight"]|group\tb.weight\t.*not trained' \

@@ -22,6 +22,8 @@ import functools
 import shutil
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import bench_checks as checks
 import bench_report as report
@@ -37,6 +39,7 @@ def parse_arguments():
     parser.add_argument("rows", nargs="*", metavar="ROW", help="names or globs of the rows to run; all by default")
     parser.add_argument("--list", action="store_true", help="list the rows")
     parser.add_argument("--runs", type=int, help=f"timed runs of each side; else {FEWEST_RUNS} to {MOST_RUNS}, by time")
+    parser.add_argument("--against", type=Path, metavar="PROGRAM", help="make another build the peer of each row")
     parser.add_argument("--tmpfs", default="/dev/shm", metavar="DIR", help="where output goes; it needs 4 GB")
     parser.add_argument("--markdown", action="store_true", help="print the table as Markdown")
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the results")
@@ -79,9 +82,23 @@ def measure(row, options):
     return report.Result(row, *(report.Figures(samples) for *_, samples in sides))
 
 
+def against(rows, program):
+    """Each piece of work once, with the target of being at most a tenth slower than the other build."""
+    changed = {
+        "peer_name": "the other build",
+        "target": 1 / 1.1,
+        "memory": None,
+        "peer_source": None,
+        "without_imports": False,
+    }
+    first = {(row.ours, row.source, row.cold): row for row in reversed(rows)}
+    return [replace(row, peer=runs.with_program(row.ours, program), **changed) for row in rows if row in first.values()]
+
+
 def main():
     options = parse_arguments()
     rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in options.rows or ["*"])]
+    rows = against(rows, options.against.resolve()) if options.against else rows
     if options.list:
         print("\n".join(f"{row.name:21} {row.work}, against {row.peer_name}" for row in rows))
         return 0

@@ -9,6 +9,7 @@ import json
 import math
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -47,6 +48,15 @@ def tree(source, root, suffix, dtype):
     for path in source.truth:
         file = root / (path + suffix)
         same_bytes(source, path, np.load(file).tobytes() if suffix == ".npy" else file.read_bytes(), dtype)
+
+
+def converted(source, root):
+    """The moments are the source's, and so are the full-precision weights, whether either side calls them masters."""
+    for path in source.truth:
+        name = path.split("/")[1]
+        is_weight = path.startswith("model/") or path.endswith("/fp32")
+        file = root / (f"views/weights=master/model/{name}" if is_weight else path)
+        same_bytes(source, path, Path(f"{file}.bin").read_bytes(), "float32")
 
 
 def one_tensor(source, out):

@@ -81,6 +81,15 @@ def zero3():
         yield Row(f"zero3-{name}", f"ZeRO-3 to {name}", "zero3", ours, script, peer, *targets)
 
 
+def conversions():
+    for source, template, work in (
+        ("rows", "zero3", "convert FSDP to ZeRO-3"),
+        ("zero3", "rows", "convert ZeRO-3 to FSDP"),
+        ("columns", "rows", "convert FSDP, columns to rows"),
+    ):
+        yield Row(f"convert-{source}", work, source, runs.convert(template), "cp -r", runs.cp, 1, bounded)
+
+
 def indexing():
     peer = runs.python_peer("read_metadata", checks.piece_count)
     for name, work, ours, *targets in (
@@ -127,6 +136,7 @@ ROWS = [
     *(row for pair in PAIRS for row in pair),
     *widening(),
     *zero3(),
+    *conversions(),
     *indexing(),
     *scaling(),
     *writes(),

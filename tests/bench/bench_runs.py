@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import bench_checks as checks
@@ -77,6 +77,7 @@ class Run:
     out: Path
     checked: bool
     verbose: bool
+    program: Path = CKPTFS
 
     def show(self, words):
         if self.verbose and self.checked:
@@ -84,7 +85,7 @@ class Run:
         return words
 
     def ckptfs(self, command, *arguments):
-        return [CKPTFS, command, "--state", self.scratch / "state", *arguments]
+        return [self.program, command, "--state", self.scratch / "state", *arguments]
 
     def point(self, name):
         (self.scratch / name).mkdir()
@@ -126,6 +127,24 @@ def export(path, check):
         return sample
 
     return contender
+
+
+def convert(template):
+    def contender(run):
+        like = Input(template)
+        like.files()
+        sample = timed(run, run.ckptfs("convert", run.source.path, run.out, "--like", like.path))
+        if run.checked:
+            with mounted(run, run.out) as (point, _):
+                run.check(checks.converted, point)
+        return sample
+
+    return contender
+
+
+def with_program(contender, program):
+    """The same work, done by another build of ckptfs."""
+    return lambda run: contender(replace(run, program=program))
 
 
 def stats(run):
