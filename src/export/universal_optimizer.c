@@ -3,6 +3,7 @@
 #include "export/universal.h"
 
 #include "base/checked.h"
+#include "tensor/derive.h"
 
 /* DeepSpeed's own Adams count in Python ints, and torch's Adam refuses those. */
 static bool stays_a_number(const struct export *export, const struct entry *step)
@@ -98,10 +99,6 @@ void universal_share_steps(struct export *export)
     }
     check_within_groups(export);
     check_between_groups(export);
-    if (plan->suits_stage3 && export->model->groups.count > 1 && plan->highest.entry &&
-        !stays_a_number(export, plan->highest.entry))
-        export_note(export, "has several groups, to which stage 3 gives one step tensor that torch's Adam then raises "
-                            "once for each. After loading, give each of the optimizer's states a clone of its step");
 }
 
 const struct entry *universal_step_for(const struct export *export, const struct param *param)
@@ -150,14 +147,56 @@ struct summary {
     struct value groups;
     struct value common; /* absent if stage 3 is given each group's options in turn */
     size_t blank_count;
+    struct tensor *step; /* for stage 3, and never float32; NULL if there is none, or if it stays a number */
 };
+
+enum { SLOT_FLAG = 254, SLOT_LIFETIME };
+
+/* Stage 3 gives all its sub-groups the same step tensor, which torch's Adam would raise in place once for each. But it
+ * makes a float32 copy for each sub-group whose options say `capturable`. So the step is a float64, and that option is
+ * a list that is true until the loader drops this file's dict, and false when the optimizer first looks at it:
+ *
+ *   flag = [True]; lifetime = set(); weakref.finalize(lifetime, flag.clear) */
+static void write_flag(struct buffer *pickle)
+{
+    pickle_string(pickle, "while_loading");
+    pickle_op(pickle, OP_MARK);
+    pickle_op(pickle, OP_EMPTY_LIST);
+    pickle_remember(pickle, SLOT_FLAG);
+    pickle_op(pickle, OP_NEWTRUE);
+    pickle_op(pickle, OP_APPEND);
+    pickle_global(pickle, "builtins", "set");
+    pickle_op(pickle, OP_EMPTY_TUPLE);
+    pickle_op(pickle, OP_REDUCE);
+    pickle_remember(pickle, SLOT_LIFETIME);
+    pickle_global(pickle, "weakref", "finalize");
+    pickle_recall(pickle, SLOT_LIFETIME);
+    pickle_global(pickle, "builtins", "getattr");
+    pickle_recall(pickle, SLOT_FLAG);
+    pickle_string(pickle, "clear");
+    static const enum opcode closing[] = {OP_TUPLE2, OP_REDUCE, OP_TUPLE2, OP_REDUCE, OP_TUPLE};
+    for (size_t i = 0; i < COUNT_OF(closing); i++)
+        pickle_op(pickle, closing[i]);
+}
+
+/* Writes the option's name and the flag, and then `joiner`, unless the group needs no flag. */
+static void write_capturable(struct buffer *pickle, const struct summary *summary, struct value group,
+                             enum opcode joiner)
+{
+    if (!summary->step || option_is_on(group, "capturable"))
+        return;
+    pickle_string(pickle, "capturable");
+    pickle_recall(pickle, SLOT_FLAG);
+    pickle_op(pickle, joiner);
+}
 
 /* A scheduler may have moved each group's rate, so no script could set those again. Stage 3 calls items() of the first
  * group once for each of its own, and this object answers with each group's in turn:
  *
  *   SimpleNamespace(items=partial(next, iter(the items of each group), ())) */
-static void write_in_turn(struct torch_writer *writer, const struct model *model, struct value groups)
+static void write_in_turn(struct torch_writer *writer, const struct model *model, const struct summary *summary)
 {
+    struct value groups = summary->groups;
     struct buffer *pickle = &writer->pickle;
     pickle_global(pickle, "types", "SimpleNamespace");
     pickle_op(pickle, OP_EMPTY_TUPLE);
@@ -176,6 +215,7 @@ static void write_in_turn(struct torch_writer *writer, const struct model *model
             torch_writer_value(writer, model, value_at(group, i), UNPICKLER_FREE);
             pickle_op(pickle, OP_TUPLE2);
         }
+        write_capturable(pickle, summary, group, OP_TUPLE2);
         pickle_op(pickle, OP_TUPLE);
     }
     static const enum opcode closing[] = {OP_TUPLE, OP_TUPLE1, OP_REDUCE, OP_EMPTY_TUPLE, OP_TUPLE3, OP_REDUCE};
@@ -190,12 +230,16 @@ static void write_for_stage3(struct torch_writer *writer, const struct export *e
     const struct universal *plan = export->plan;
     struct buffer *pickle = &writer->pickle;
     pickle_open_dict(pickle);
+    if (summary->step)
+        write_flag(pickle);
     pickle_string(pickle, "param_groups");
     pickle_op(pickle, OP_EMPTY_LIST);
-    if (value_is_set(summary->common))
+    if (value_is_set(summary->common)) {
         torch_writer_value(writer, export->model, summary->common, UNPICKLER_FREE);
-    else
-        write_in_turn(writer, export->model, summary->groups);
+        write_capturable(pickle, summary, summary->common, OP_SETITEM);
+    } else {
+        write_in_turn(writer, export->model, summary);
+    }
     pickle_op(pickle, OP_APPEND);
     pickle_string(pickle, "state");
     pickle_open_dict(pickle);
@@ -203,7 +247,10 @@ static void write_for_stage3(struct torch_writer *writer, const struct export *e
         pickle_int(pickle, 0);
         pickle_open_dict(pickle);
         pickle_string(pickle, "step");
-        universal_write_step(writer, export, plan->highest.entry);
+        if (summary->step)
+            torch_writer_tensor(writer, (struct region[]){region_whole(summary->step)}, plan->highest.entry->path);
+        else
+            universal_write_step(writer, export, plan->highest.entry);
         pickle_close_dict(pickle);
     }
     pickle_close_dict(pickle);
@@ -244,5 +291,9 @@ void universal_add_summary(struct export *export)
         summary->blank_count += (*param)->group == NONE;
     if (all_agree(summary->groups, "lr"))
         summary->common = common_options(export, summary->groups);
+    const struct entry *step = plan->highest.entry;
+    if (step && !stays_a_number(export, step))
+        summary->step =
+            step->tensor->dtype == DT_FLOAT32 ? tensor_cast(&export->arena, step->tensor, DT_FLOAT64) : step->tensor;
     export_add(export, universal_path(export, "zero/optimizer_state.pt"), build_summary, summary);
 }

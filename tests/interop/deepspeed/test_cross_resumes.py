@@ -39,11 +39,7 @@ class Zero:
 
     def load(self, tree):
         assert self.engine.load_checkpoint(str(tree / "export" / "universal"))[0]
-        # From any universal checkpoint, ZeRO-3 gives all its groups one step tensor, which torch's Adam would then
-        # raise once for each group.
-        for state in self.engine.optimizer.optimizer.state.values():
-            state["step"] = state["step"].clone()
-        # It loads no frozen weight from one.
+        # ZeRO-3 loads no frozen weight from a universal checkpoint.
         weights = safetensors.torch.load_file(tree / "export" / "model.safetensors")
         with deepspeed.zero.GatheredParameters(list(self.engine.module.parameters()), modifier_rank=0):
             self.engine.module.load_state_dict(weights)

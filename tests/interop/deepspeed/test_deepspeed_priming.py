@@ -23,8 +23,7 @@ def build(name, seed, **extra):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(5, 13), nn.Tanh(), nn.Linear(13, 3))
     groups = [{"params": list(model[0].parameters())}, {"params": list(model[2].parameters()), "lr": 0.03}]
-    # Stage 3's universal loader gives all groups one step tensor, which torch's Adam raises once for each.
-    optimizer = torch.optim.AdamW(model.parameters() if name == "zero3" else groups, lr=0.01)
+    optimizer = torch.optim.AdamW(groups, lr=0.01)
     config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}, **CONFIGS[name], **extra}
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     assert (type(engine.optimizer).__name__ == "BF16_Optimizer") == (name == "bf16-optimizer")

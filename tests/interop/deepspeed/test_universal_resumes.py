@@ -141,8 +141,6 @@ def run_scheduled(scheduler, config, folder=None):
 def resume_scheduled(scheduler, config, folder):
     engine = scheduled_engine(1, scheduler, config | UNIVERSAL)
     engine.load_checkpoint(str(folder))
-    for state in engine.optimizer.optimizer.state.values():
-        state["step"] = state["step"].clone()
     return rates_and_weights(engine, range(3, 7))
 
 
@@ -153,6 +151,29 @@ def test_each_group_goes_on_at_its_scheduled_rate(ckptfs, tmp_path, stage):
     resumed = forked_ranks.launch(1, resume_scheduled, "multi-step", zero(stage), folder)[0]
     assert resumed[0] == rates
     torch.testing.assert_close(resumed[1], weights)
+
+
+def run_in_sub_groups(options, folder, resumes):
+    """Return the weights after seven steps at stage 3, where each parameter is a sub-group."""
+    model, _ = two_groups(seed=int(resumes))
+    config = {"zero_optimization": {"stage": 3, "sub_group_size": 1}} | (UNIVERSAL if resumes else {})
+    engine = zero_jobs.start(model, torch.optim.AdamW(model.parameters(), lr=0.01, **options), config)
+    assert len(engine.optimizer.fp16_groups) == 3
+    if resumes:
+        engine.load_checkpoint(str(folder))
+    else:
+        zero_jobs.train(engine, range(3), engine)
+        engine.save_checkpoint(folder)
+    zero_jobs.train(engine, range(3, 7), engine)
+    return zero_jobs.weights(engine)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=["plain", "foreach", "fused"])
+def test_each_sub_group_counts_its_own_steps(ckptfs, tmp_path, options):
+    weights = forked_ranks.launch(1, run_in_sub_groups, options, tmp_path, False)[0]
+    folder = ckptfs.mount(tmp_path) / "export" / "universal"
+    resumed = forked_ranks.launch(1, run_in_sub_groups, options, folder, True)[0]
+    torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
 
 
 def step_plainly(model, optimizer, steps, scheduler=None):
