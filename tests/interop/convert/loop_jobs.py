@@ -29,6 +29,9 @@ class Loop:
     def wrap(self, model):
         return model
 
+    def batch(self, step):
+        return small_nets.batch(step, self.model.sizes.vocabulary)
+
     def step(self, tokens):
         loss = self.forward(tokens)
         loss.backward()
@@ -129,7 +132,7 @@ class Zero(Loop):
 
     stage = None
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, zero=None, settings=None):
         super().__init__(*arguments)
         # Gloo is enough, and DeepSpeed's own shared-memory collectives would have to be compiled.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -140,7 +143,8 @@ class Zero(Loop):
             "train_micro_batch_size_per_gpu": small_nets.BATCH // dist.get_world_size(),
             "gradient_clipping": 0,
             "zero_allow_untested_optimizer": True,
-            "zero_optimization": {"stage": self.stage, **buckets},
+            "zero_optimization": {"stage": self.stage, **buckets, **(zero or {})},
+            **(settings or {}),
         }
         parts = {"model": self.model, "optimizer": self.optimizer, "lr_scheduler": self.scheduler}
         self.engine = deepspeed.initialize(**parts, config=config)[0]
@@ -199,12 +203,12 @@ class Job:
     resume: Path | None = None
 
 
-def train(job):
+def train(job, layouts=LAYOUTS):
     """The job's outcome, and the path of the checkpoint that it saved when it stopped."""
-    loop = LAYOUTS[job.layout](job.recipe, job.recipe.make_model(job.seed), job.lr_factor)
+    loop = layouts[job.layout](job.recipe, job.recipe.make_model(job.seed), job.lr_factor)
     losses = {}
     for step in range(loop.load(job.resume) if job.resume else 0, job.stop):
-        loss = loop.step(small_nets.batch(step, job.recipe.sizes.vocabulary)).detach().clone()
+        loss = loop.step(loop.batch(step)).detach().clone()
         dist.all_reduce(loss)
         losses[step + 1] = loss.item() / dist.get_world_size()
     path = job.save_in and loop.save(job.save_in, job.stop)
