@@ -11,6 +11,7 @@
 #include "model/steps.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
+#include "tensor/region.h"
 
 struct fitter {
     struct fit *fit;
@@ -36,12 +37,44 @@ static double find_step(const struct model *model)
     return step >= 0 && step < 0x1p53 ? step : -1;
 }
 
+static bool has_zero_moment(const struct model *model)
+{
+    enum { MOST_READ = 4096 };
+    model_each_param (param, model) {
+        const struct entry *state = param_state(param, "exp_avg");
+        if (!state)
+            continue;
+        float values[MOST_READ];
+        struct error ignored;
+        struct region region = region_whole(state->tensor);
+        size_t count = (size_t)min_i64(region_count(&region), MOST_READ);
+        if (region_read(&region, DT_FLOAT32, 0, count * sizeof *values, values, &ignored) < 0)
+            return false;
+        for (size_t i = 0; i < count; i++)
+            if (values[i] != 0)
+                return false;
+    }
+    return model->state_count && group_has_option(group_options(model, 0), "betas");
+}
+
+/* DCP's get_state_dict makes an optimizer's states by a step with zero gradients, which is no step of the run. The
+ * moments show that, and so does a scheduler that has not moved, if the source's moves with each step. */
+static double find_template_step(const struct model *template, const struct model *source)
+{
+    double step = find_step(template), position = -1, of_source = -1;
+    if (step != 1 || model_trainer_step(template).path || !template->from->keys.count)
+        return step;
+    cursor_number(cursor_child(scheduler_find(template), "last_epoch"), &position);
+    cursor_number(cursor_child(scheduler_find(source), "last_epoch"), &of_source);
+    return (position == 0 && of_source == find_step(source)) || has_zero_moment(template) ? 0 : 1;
+}
+
 void fit_begin(struct fit *fit, const struct model *source, const struct model *template)
 {
     *fit = (struct fit){.source = source,
                         .template = template,
                         .step = find_step(source),
-                        .template_step = find_step(template),
+                        .template_step = find_template_step(template, source),
                         .scheduler = scheduler_find(source),
                         .heap = pickle_new()};
 }

@@ -110,6 +110,8 @@ static void mirror_file(struct mirror *mirror, const char *name)
         vec_push(&export->side_files, read->path);
     struct mirrored mirrored = describe(mirror, file, name);
     bool is_job = describes_job(leaf) || describes_job(arena_strndup(&export->arena, leaf, filename_stem_length(leaf)));
+    if (read && text_has_suffix(leaf, ".json") && mirror_empty_index(export, output, file))
+        return;
     if (is_job && !locations_include(&export->conversion->locations, file)) {
         copy_template(mirror, file, name);
     } else if (!read && copy_source(mirror, name)) {

@@ -195,16 +195,22 @@ struct export_file *export_add_json(struct export *export, const char *name, str
     return file;
 }
 
+static struct pickle *read_json(struct file *file)
+{
+    struct buffer text = {0};
+    struct error ignored;
+    struct pickle *saved = window_read_text(window_whole(file), &text, &ignored) < 0
+                               ? NULL
+                               : pickle_from_json(buffer_text(&text), text.length, file->name, &ignored);
+    buffer_free(&text);
+    return saved;
+}
+
 bool mirror_json(struct export *export, const char *name, struct mirrored mirrored)
 {
     struct report *report = &export->conversion->report;
-    struct buffer text = {0};
-    struct error ignored;
     size_t changes = report->changes;
-    struct pickle *saved = window_read_text(window_whole(mirrored.file), &text, &ignored) < 0
-                               ? NULL
-                               : pickle_from_json(buffer_text(&text), text.length, name, &ignored);
-    buffer_free(&text);
+    struct pickle *saved = read_json(mirrored.file);
     struct rewriter *rewriter = export_rewriter(export, &export->conversion->fit, report);
     if (saved) {
         struct value value = rewrite(rewriter, mirrored.label, pickle_root(saved));
@@ -213,4 +219,65 @@ bool mirror_json(struct export *export, const char *name, struct mirrored mirror
     }
     pickle_free(saved);
     return changes != report->changes;
+}
+
+/* The table of states for the ids in a file that holds a bare list of groups. */
+static struct value table_for_groups(struct export *export, struct rewriter *rewriter, struct file *file)
+{
+    struct torchsave save;
+    struct error ignored;
+    struct value table = {0}, dict = value_new_dict(export->values, NULL, 0);
+    if (torchsave_open(&save, (struct packed){.window = window_whole(file)}, false, &ignored) == 0) {
+        dict_add(export->values, dict, "state", value_new_dict(export->values, NULL, 0));
+        dict_add(export->values, dict, "param_groups", save.root);
+        table = value_get(rewrite(rewriter, "", dict), "state");
+    }
+    torchsave_close(&save);
+    return table;
+}
+
+static const char *sibling_name(struct arena *arena, const char *name, const char *leaf)
+{
+    return arena_format(arena, "%.*s%s", (int)(text_last(name, '/') - name), name, leaf);
+}
+
+struct new_shard {
+    const struct rewriter *rewriter;
+    struct value table;
+};
+
+static void build_shard(const struct export *export, const struct export_file *file, struct vfile *out)
+{
+    const struct new_shard *shard = file->subject;
+    struct torch_writer writer;
+    (void)export;
+    torch_writer_begin(&writer);
+    write_rewritten(&writer, shard->rewriter, shard->table);
+    torch_writer_end(&writer, out);
+}
+
+bool mirror_empty_index(struct export *export, const char *name, struct file *file)
+{
+    static const char shard_name[] = "pytorch_optim-00001.bin";
+    struct conversion *conversion = export->conversion;
+    struct pickle *saved = strstr(text_last(name, '/'), ".index.") ? read_json(file) : NULL, *heap = export->values;
+    struct value index = saved ? pickle_root(saved) : (struct value){0}, table = {0};
+    const char *leaf = value_string(value_get(value_get(index, "metadata"), "param_groups"));
+    struct file *groups = leaf ? map_get(&conversion->fit.template->from->files->files_by_name,
+                                         sibling_name(&export->arena, file->name, leaf))
+                               : NULL;
+    struct rewriter *rewriter = export_rewriter(export, &conversion->fit, &conversion->report);
+    rewriter->locations = &conversion->locations;
+    if (groups && !value_length(value_get(index, "weight_map")))
+        table = table_for_groups(export, rewriter, groups);
+    if (value_length(table)) {
+        struct value map = value_new_dict(heap, NULL, 0);
+        for (size_t i = 0; i < value_length(table); i++)
+            dict_add(heap, map, member_name(&export->arena, table, i), value_new_string(heap, shard_name));
+        export_add_json(export, name, dict_with(heap, index, "weight_map", map));
+        export_add(export, sibling_name(&export->arena, name, shard_name), build_shard,
+                   arena_copy(&export->arena, &(struct new_shard){rewriter, table}, sizeof(struct new_shard)));
+    }
+    pickle_free(saved);
+    return value_length(table) > 0;
 }

@@ -30,6 +30,8 @@ struct mirrored {
 bool mirror_torch(struct export *export, const char *name, struct mirrored mirrored);
 bool mirror_safetensors(struct export *export, const char *name, struct mirrored mirrored);
 bool mirror_json(struct export *export, const char *name, struct mirrored mirrored);
+/* False unless the file is the index of an optimizer that has no states yet, and so no shards. Adds both. */
+bool mirror_empty_index(struct export *export, const char *name, struct file *file);
 /* Pickles a value that the rewriter has made. */
 void write_rewritten(struct torch_writer *writer, const struct rewriter *rewriter, struct value value);
 /* A rewriter that lives as long as the export. */

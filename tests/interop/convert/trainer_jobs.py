@@ -102,10 +102,10 @@ def _rows():
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
-def train(job):
+def train(job, make_model=_model):
     """Run one job. All ranks call this."""
     with _fresh_process(job.kind), tempfile.TemporaryDirectory() as scratch:
-        model, recorder = _model(job.seed), _Recorder(job)
+        model, recorder = make_model(job.seed), _Recorder(job)
         arguments = transformers.TrainingArguments(
             output_dir=str(job.save_in or scratch),
             max_steps=STEPS,

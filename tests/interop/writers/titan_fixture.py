@@ -86,17 +86,17 @@ def model_config():
     )
 
 
-def build(folder):
+def build(folder, seed=0, lr=0.01):
     """The sharded model and a checkpoint manager for `folder`, whose `states` hold the rest of the trainer."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = model_config().build()
     with torch.no_grad():
         model.init_states()
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.layers.values(), model):
         fully_shard(module, mesh=mesh)
-    optimizers = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=0.01)]).build(model_parts=[model])
-    manager = CheckpointManager.Config(folder=folder, interval=STEPS, keep_latest_k=0).build(
+    optimizers = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=lr)]).build(model_parts=[model])
+    manager = CheckpointManager.Config(folder=folder, interval=1, keep_latest_k=0).build(
         model_parts=[model],
         optimizers=optimizers,
         lr_schedulers=LRSchedulersContainer.Config(warmup_steps=2).build(optimizers=optimizers, training_steps=10),
