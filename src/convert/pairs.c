@@ -280,10 +280,18 @@ static const struct param *next_weight(struct pairing *pairing, const struct sid
     return weight && weight->weight && (!before || before->number < weight->number) ? weight : NULL;
 }
 
+/* The Trainer lists each group in the model's order, which a safetensors file does not keep. */
+static bool has_trainer_order(const struct side *with_ids, const struct side *named)
+{
+    return model_find(with_ids->model->saved, "extra/trainer_state") &&
+           model_find(named->model->saved, "extra/trainer_state") && named->model->from->traits.order_known;
+}
+
 static bool pair_ids(struct pairing *pairing, const struct side *with_ids, const struct members *ids,
                      const struct side *named, const struct members *members)
 {
-    if (!with_ids->model->from->traits.weights_in_order)
+    bool shows_order = with_ids->model->from->traits.weights_in_order;
+    if (!shows_order && !has_trainer_order(with_ids, named))
         return false;
     for (size_t g = 0; g < with_ids->model->groups.count; g++) {
         size_t count = members_count(ids, g);
@@ -292,7 +300,7 @@ static bool pair_ids(struct pairing *pairing, const struct side *with_ids, const
         for (size_t i = 0; i < count; i++) {
             const struct param *id = members_at(ids, g, i),
                                *member = other == NONE ? NULL : members_at(members, (size_t)other, i);
-            weight = member ? next_weight(pairing, with_ids, named, member, weight) : NULL;
+            weight = member ? next_weight(pairing, with_ids, named, member, shows_order ? weight : NULL) : NULL;
             if (!weight || (id->shape && !shape_equal(id->shape, weight->shape)))
                 return false;
             if (with_ids == &pairing->source) {

@@ -2,11 +2,14 @@
  * file of the same name, or the template's own. */
 #include "base/checked.h"
 #include "export/resume.h"
+#include "export/safetensors.h"
 #include "format/filename.h"
+#include "model/architecture.h"
 #include "store/disk.h"
 
 static const char POINTER[] = "latest";
 static const char *const OF_DCP[] = {"*.distcp", ".metadata", "__*.metadata", NULL};
+static const char *const OF_SAVE_PRETRAINED[] = {"model.safetensors*", "model-*.safetensors", NULL};
 
 struct mirror {
     struct export *export;
@@ -15,6 +18,7 @@ struct mirror {
     const struct fileset *read; /* the template's files, as far as they were read */
     struct fileset folder;      /* the same folder, to list all of it */
     const char *tag;            /* the new name of that folder, if a pointer file above it names it; else NULL */
+    bool replaces_weights;      /* the template's safetensors files have been replaced by one with other names */
 };
 
 /* Whether the checkpoint is a tag, which its trainer finds through a pointer file in the folder above. */
@@ -108,6 +112,8 @@ static void mirror_file(struct mirror *mirror, const char *name)
         return;
     if (read)
         vec_push(&export->side_files, read->path);
+    if (mirror->replaces_weights && text_matches_any(name, OF_SAVE_PRETRAINED))
+        return;
     struct mirrored mirrored = describe(mirror, file, name);
     bool is_job = describes_job(leaf) || describes_job(arena_strndup(&export->arena, leaf, filename_stem_length(leaf)));
     if (read && text_has_suffix(leaf, ".json") && mirror_empty_index(export, output, file))
@@ -181,6 +187,47 @@ static void mirror_parent(struct mirror *mirror)
     free(path);
 }
 
+static void add_weights_file(struct export *export, const named_tensors *weights)
+{
+    struct image *image = image_new(export, true);
+    vec_each (weight, weights) {
+        const char *path = path_of_weight(&export->arena, weight->name);
+        struct entry entry = {
+            .role = ROLE_MODEL, .path = path, .root_path = path, .tensor = weight->tensor, .tied_to = NONE};
+        image_add(export, image, weight->name, arena_copy(&export->arena, &entry, sizeof entry));
+    }
+    image_add_file(export, image, "resume/model.safetensors", 0, image->tensors.count);
+}
+
+/* The plain Trainer saves experts one by one, but resumes with a lenient load_state_dict, which passes over all that
+ * lacks its trained name. So the weights get those names, which from_pretrained takes too. */
+static bool add_trained_weights(struct export *export)
+{
+    const struct fit *fit = &export->conversion->fit;
+    const json_t *config = model_settings(fit->template, "extra/config", &export->arena);
+    if (!config || !architecture_release_fuses(config) || !model_find(fit->template->saved, "extra/trainer_state"))
+        return false;
+    named_tensors saved = {0}, trained = {0};
+    struct error ignored;
+    bool differs = false;
+    model_each_param (param, fit->model)
+        if (param->weight)
+            vec_push(&saved, (struct named_tensor){.name = param->fqn, .tensor = param->weight->tensor});
+    if (architecture_to_trained(config, &saved, &export->arena, &trained, &ignored) == 0)
+        vec_each (weight, &trained)
+            differs |= !model_param(fit->model, weight->name) || !model_param(fit->model, weight->name)->weight;
+    if (differs) {
+        add_weights_file(export, &trained);
+        vec_each (weight, &saved)
+            report_written(&export->conversion->report, path_of_weight(&export->arena, weight->name));
+        report_note(&export->conversion->report,
+                    "has the experts fused as they are trained, since the Trainer resumes from no other form");
+    }
+    vec_free(&saved);
+    vec_free(&trained);
+    return differs;
+}
+
 void mirror_template(struct export *export)
 {
     const struct fit *fit = &export->conversion->fit;
@@ -192,6 +239,7 @@ void mirror_template(struct export *export)
         mirror.tag = fit->step >= 0 && text_scan(own, "global_step#", &unused)
                          ? arena_format(&export->arena, "global_step%.0f", fit->step)
                          : own;
+    mirror.replaces_weights = add_trained_weights(export);
     fileset_init(&mirror.folder, mirror.read->root);
     if (text_is(fit->template->from->path, mirror.read->root)) {
         mirror_folder(&mirror, "", 0);

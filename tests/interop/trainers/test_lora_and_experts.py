@@ -43,6 +43,15 @@ def test_like(ckptfs, train, saved, tmp_path, family, source, target):
     outcomes.assert_continues(train(family, target, seed=2, resume=out), train(family, "plain"), SAVED_STEP)
 
 
+@pytest.mark.parametrize("source", ["plain", "zero3"])
+def test_experts_to_trainer(ckptfs, train, saved, tmp_path, source):
+    out = tmp_path / "out"
+    checkpoint, weights = saved("mixtral", source, 0, SAVED_STEP)
+    ckptfs.run("convert", checkpoint, out, "--to", "trainer")
+    outcomes.assert_continues(train("mixtral", "plain", seed=2, resume=out), train("mixtral", "plain"), SAVED_STEP)
+    torch.testing.assert_close(dict(small_llama.from_pretrained(out).state_dict()), weights, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("source", ["plain", *SHARDED])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_to_hf(ckptfs, saved, tmp_path, family, source):
