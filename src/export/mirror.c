@@ -19,6 +19,7 @@ struct mirror {
     struct fileset folder;      /* the same folder, to list all of it */
     const char *tag;            /* the new name of that folder, if a pointer file above it names it; else NULL */
     bool replaces_weights;      /* the template's safetensors files have been replaced by one with other names */
+    const struct file *filled_index; /* an empty index that has been replaced together with its shard, or NULL */
 };
 
 /* Whether the checkpoint is a tag, which its trainer finds through a pointer file in the folder above. */
@@ -112,12 +113,11 @@ static void mirror_file(struct mirror *mirror, const char *name)
         return;
     if (read)
         vec_push(&export->side_files, read->path);
-    if (mirror->replaces_weights && text_matches_any(name, OF_SAVE_PRETRAINED))
+    if ((mirror->replaces_weights && text_matches_any(name, OF_SAVE_PRETRAINED)) ||
+        (mirror->filled_index && (file == mirror->filled_index || text_is(leaf, FIRST_SHARD_OF_STATES))))
         return;
     struct mirrored mirrored = describe(mirror, file, name);
     bool is_job = describes_job(leaf) || describes_job(arena_strndup(&export->arena, leaf, filename_stem_length(leaf)));
-    if (read && text_has_suffix(leaf, ".json") && mirror_empty_index(export, output, file))
-        return;
     if (is_job && !locations_include(&export->conversion->locations, file)) {
         copy_template(mirror, file, name);
     } else if (!read && copy_source(mirror, name)) {
@@ -240,6 +240,10 @@ void mirror_template(struct export *export)
                          ? arena_format(&export->arena, "global_step%.0f", fit->step)
                          : own;
     mirror.replaces_weights = add_trained_weights(export);
+    vec_each (file, &mirror.read->files)
+        if (text_has_suffix((*file)->name, ".index.json") &&
+            mirror_empty_index(export, output_name(&mirror, (*file)->name), *file))
+            mirror.filled_index = *file;
     fileset_init(&mirror.folder, mirror.read->root);
     if (text_is(fit->template->from->path, mirror.read->root)) {
         mirror_folder(&mirror, "", 0);

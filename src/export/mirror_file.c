@@ -258,9 +258,8 @@ static void build_shard(const struct export *export, const struct export_file *f
 
 bool mirror_empty_index(struct export *export, const char *name, struct file *file)
 {
-    static const char shard_name[] = "pytorch_optim-00001.bin";
     struct conversion *conversion = export->conversion;
-    struct pickle *saved = strstr(text_last(name, '/'), ".index.") ? read_json(file) : NULL, *heap = export->values;
+    struct pickle *saved = read_json(file), *heap = export->values;
     struct value index = saved ? pickle_root(saved) : (struct value){0}, table = {0};
     const char *leaf = value_string(value_get(value_get(index, "metadata"), "param_groups"));
     struct file *groups = leaf ? map_get(&conversion->fit.template->from->files->files_by_name,
@@ -273,9 +272,9 @@ bool mirror_empty_index(struct export *export, const char *name, struct file *fi
     if (value_length(table)) {
         struct value map = value_new_dict(heap, NULL, 0);
         for (size_t i = 0; i < value_length(table); i++)
-            dict_add(heap, map, member_name(&export->arena, table, i), value_new_string(heap, shard_name));
+            dict_add(heap, map, member_name(&export->arena, table, i), value_new_string(heap, FIRST_SHARD_OF_STATES));
         export_add_json(export, name, dict_with(heap, index, "weight_map", map));
-        export_add(export, sibling_name(&export->arena, name, shard_name), build_shard,
+        export_add(export, sibling_name(&export->arena, name, FIRST_SHARD_OF_STATES), build_shard,
                    arena_copy(&export->arena, &(struct new_shard){rewriter, table}, sizeof(struct new_shard)));
     }
     pickle_free(saved);

@@ -30,7 +30,8 @@ struct mirrored {
 bool mirror_torch(struct export *export, const char *name, struct mirrored mirrored);
 bool mirror_safetensors(struct export *export, const char *name, struct mirrored mirrored);
 bool mirror_json(struct export *export, const char *name, struct mirrored mirrored);
-/* False unless the file is the index of an optimizer that has no states yet, and so no shards. Adds both. */
+#define FIRST_SHARD_OF_STATES "pytorch_optim-00001.bin"
+/* False unless the file is the index of an optimizer that has no states yet. Adds the index and a shard for them. */
 bool mirror_empty_index(struct export *export, const char *name, struct file *file);
 /* Pickles a value that the rewriter has made. */
 void write_rewritten(struct torch_writer *writer, const struct rewriter *rewriter, struct value value);

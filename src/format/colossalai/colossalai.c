@@ -20,6 +20,7 @@ static const char *const SHARDS[] = {"pytorch_*" FIVE_DIGITS ".bin", "*-stage" F
 /* model-00100.safetensors could as well be a step of a run, so these count only beside a first of their kind. */
 static const char *const LIKELY_SHARDS[] = {"model" FIVE_DIGITS ".safetensors", "model.*" FIVE_DIGITS ".safetensors",
                                             "optimizer*" FIVE_DIGITS ".safetensors", NULL};
+static const char FIRST_SHARD[] = "pytorch_optim-00001.bin";
 static const char *const GROUP_FILES[] = {"pytorch_optim_group*.bin", NULL};
 
 /* An index that has been renamed is known by its metadata, which comes first. */
@@ -132,6 +133,10 @@ static int read_indexed(struct saved *saved, const struct unit *unit, struct err
         loader.part->role = PART_OPTIMIZER;
         loader.target = saved_child(saved, loader.part->root, "state");
     }
+    /* Before its first step an optimizer is saved as one empty shard, which the index has no id to name for. */
+    if (groups && !value_length(value_get(pickle_root(index), "weight_map")) &&
+        listing_find(fileset_list(saved->files, unit->folder), FIRST_SHARD))
+        loader_add(&loader, FIRST_SHARD, 0);
     int rc = weight_map_read(&loader, index, err);
     if (rc == 0 && groups)
         rc = read_groups(&loader, groups, err);

@@ -16,6 +16,16 @@ def stand_in_for(*packages):
         sys.modules.setdefault(name, mock.MagicMock(Optimizer2State=torch.optim.Optimizer))
 
 
+def stand_in_for_a_gpu():
+    """ColossalAI's CPU accelerator refuses streams, which order nothing on a CPU, and its ZeRO checks the name."""
+    from colossalai.accelerator import get_accelerator
+
+    accelerator = get_accelerator()
+    for method in ("synchronize", "Stream", "stream", "current_stream"):
+        setattr(accelerator, method, mock.MagicMock())
+    accelerator._name = "cuda"
+
+
 class Colossal(loop_jobs.Loop):
     def __init__(self, plugin, is_sharded, *arguments):
         super().__init__(*arguments)
@@ -24,6 +34,7 @@ class Colossal(loop_jobs.Loop):
         with mock.patch.object(torch.jit, "script", lambda function: function, create=True):
             from colossalai.booster import Booster
             from colossalai.booster import plugin as plugins
+        stand_in_for_a_gpu()
         name, options = plugin
         self.booster, self.is_sharded = Booster(plugin=getattr(plugins, name)(**options)), is_sharded
         self.forward, self.optimizer, _, _, self.scheduler = self.booster.boost(

@@ -17,4 +17,5 @@ def test_like(ckptfs, mover, template_step):
     source, target = ("titan", 1), ("titan", 2)
     out = mover.convert(ckptfs, source, target, template_step)
     out = out.rename(out.with_name(f"step-{SAVED_STEP}"))
-    outcomes.assert_continues(mover.run(target, resume=out, **moves.RESUMING), mover.truth(source), SAVED_STEP)
+    # torchtitan's scheduler takes the peak rate from the job's config, so the job that resumes has the run's own.
+    outcomes.assert_continues(mover.run(target, resume=out, seed=2), mover.truth(source), SAVED_STEP)
