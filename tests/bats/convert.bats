@@ -225,3 +225,31 @@ dcp("new", t)'
 	says 'added ranks need: loader.rank_1'
 	equal "$(extra out loader/rank_0) $(extra out loader/rank_1) $(extra out scheduler/last_epoch)" "70 2 7"
 }
+
+@test "the step with which DCP makes a template's states is not counted" {
+	forge "
+def run(step, counted, moment):
+    states = {'w': {'exp_avg': T([2], moment), 'exp_avg_sq': T([2], moment), 'step': T([], [counted])}}
+    return {'model': {'w': T([2])}, 'optim': {'state': states, 'param_groups': [adamw_group(['w'])]}, 'step': step}
+dcp('unstepped', run(0, 1, [0, 0]))
+dcp('from-zero', run(0, 1, [3, 4]))
+torch_save('src.pt', {key: value for key, value in run(7, 7, [1, 2]).items() if key != 'step'})"
+	ckptfs convert src.pt a --like unstepped
+	equal "$(extra a step)" 7
+	ckptfs convert src.pt b --like from-zero
+	equal "$(extra b step)" 6
+}
+
+@test "an optimizer's index that names no shard yet gets one" {
+	pair
+	mkdir like
+	forge "
+torch_save('like/pytorch_model.bin', {name: T([2, 2], start=50) for name in ['a.weight', 'b.weight']})
+torch_save('like/pytorch_optim_group.bin', [adamw_group([0], weight_decay=0.1), adamw_group([1], weight_decay=0.0)])
+torch_save('like/pytorch_optim-00001.bin', {})"
+	echo '{"metadata": {"param_groups": "pytorch_optim_group.bin"}, "weight_map": {}}' >like/pytorch_optim.bin.index.json
+	printf '%s\n' a.weight b.weight >like/ckptfs.names
+	ckptfs convert src out --like like --inexact
+	equal "$(jq -c '.weight_map | keys' out/pytorch_optim.bin.index.json)" '["0","1"]'
+	cmp <(ckptfs cat --names like/ckptfs.names out optim/b.weight/exp_avg.bin) <(ckptfs cat src optim/b.weight/exp_avg.bin)
+}
