@@ -15,10 +15,10 @@ struct mirror {
     struct export *export;
     struct report *report;
     const struct fit *fit;
-    const struct fileset *read; /* the template's files, as far as they were read */
-    struct fileset folder;      /* the same folder, to list all of it */
-    const char *tag;            /* the new name of that folder, if a pointer file above it names it; else NULL */
-    bool replaces_weights;      /* the template's safetensors files have been replaced by one with other names */
+    const struct fileset *read;      /* the template's files, as far as they were read */
+    struct fileset folder;           /* the same folder, to list all of it */
+    const char *tag;                 /* the new name of that folder, if a pointer file above it names it; else NULL */
+    bool replaces_weights;           /* the template's safetensors files have been replaced by one with other names */
     const struct file *filled_index; /* an empty index that has been replaced together with its shard, or NULL */
 };
 

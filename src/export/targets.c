@@ -87,10 +87,8 @@ static void plan_to_hf(struct export *export)
 
 static void plan_to_trainer(struct export *export)
 {
-    struct plain_form form = {.has_optimizer = true,
-                              .has_trainer_groups = true,
-                              .needs_order = true,
-                              .ties_once = true};
+    struct plain_form form = {
+        .has_optimizer = true, .has_trainer_groups = true, .needs_order = true, .ties_once = true};
     export_switch_to(export, plain_model(export, form), 0);
     plan_hf(export);
     export_add_value(export, "resume/optimizer.pt", optimizer_value(export, true), UNPICKLER_OF_OPTIMIZER);

@@ -11,7 +11,9 @@ import small_nets
 # It has a tie, a frozen parameter, a buffer and a frozen layer.
 RECIPE = recipes.Recipe(small_nets.Sizes(), "adamw", "warm-up", "matrices-first", ("blocks.0.up.",), False)
 # Its second group has one element, so all ranks but the first hold only padding.
-TINY_GROUP = dataclasses.replace(RECIPE, frozen=("blocks.0.", "blocks.1.norm.", "blocks.1.up.b", "blocks.1.down.b", "head.b"))
+TINY_GROUP = dataclasses.replace(
+    RECIPE, frozen=("blocks.0.", "blocks.1.norm.", "blocks.1.up.b", "blocks.1.down.b", "head.b")
+)
 
 BF16 = [name for name in half_jobs.LAYOUTS if not name.startswith("fp16")]
 PAIRS = [*zip(BF16, BF16[2:] + BF16[:2], strict=True), ("fp16-zero2", "fp16-zero3"), ("fp16-zero3", "fp16-zero2")]

@@ -52,7 +52,9 @@ def train(job):
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(module, torch.utils.data.DataLoader(range(BATCHES_IN_EPOCH * dist.get_world_size())), ckpt_path=job.resume)
+        trainer.fit(
+            module, torch.utils.data.DataLoader(range(BATCHES_IN_EPOCH * dist.get_world_size())), ckpt_path=job.resume
+        )
         dist.barrier()
         path = job.save_in and job.save_in / f"step={job.stop}.ckpt"
         return outcomes.Outcome(module.losses, outcomes.whole_weights(module.model)), path
