@@ -90,7 +90,8 @@ class Verl(loop_jobs.RankFiles):
         return recipes.SAVED_STEP  # verl reads it from the name of a folder, which the user chooses.
 
 
-DDP, ZERO = ("TorchDDPPlugin", {}), ("LowLevelZeroPlugin", {"stage": 1, "precision": "fp32"})
+DDP = "TorchDDPPlugin", {}
+ZERO = "LowLevelZeroPlugin", {"stage": 1, "precision": "fp32", "overlap_communication": False}
 LAYOUTS = loop_jobs.LAYOUTS | {
     "colossal-ddp": functools.partial(Colossal, DDP, False),
     "colossal-ddp-sharded": functools.partial(Colossal, DDP, True),
