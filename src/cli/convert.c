@@ -2,8 +2,18 @@
 #include "base/checked.h"
 #include "cli/cli.h"
 #include "export/resume.h"
+#include "store/disk.h"
 
 static const struct column COLUMNS[] = {{"difference"}, {"name"}, {"source"}, {"template"}};
+
+static bool is_within(const char *inner, const char *outer)
+{
+    char *paths[] = {path_resolve(inner), path_resolve(outer)};
+    bool within = path_is_within(paths[0], paths[1]);
+    free(paths[0]);
+    free(paths[1]);
+    return within;
+}
 
 static int check_options(struct invocation *call, struct error *err)
 {
@@ -15,6 +25,8 @@ static int check_options(struct invocation *call, struct error *err)
                     call->dtype ? "--dtype" : "--world-size");
     if (call->dtype && exports->target->holds != HOLDS_WEIGHTS)
         return fail(err, EINVAL, "--dtype is for --to hf; a resumed run keeps its precision");
+    if (call->like && is_within(call->operands.at[1], call->like))
+        return fail(err, EINVAL, "%s: is inside the template; name a place outside it", call->operands.at[1]);
     if (call->dtype)
         call->as = arena_format(&call->arena, "%s%sweights=master,skip=optim,dtype=%s", call->as ? call->as : "",
                                 call->as ? "," : "", call->dtype);
@@ -32,13 +44,17 @@ static int print_differences(struct invocation *call, const struct report *repor
     }
     if (print_table(call, &table, err) < 0)
         return -1;
-    return fail(err, EINVAL,
-                "%s and %s are not of the same model and optimizer: they differ in the %s of %s%s. Nothing was written",
-                call->operands.at[0], call->like ? call->like : "the target", report->differences.at[0].what,
-                report->differences.at[0].name,
-                report->differences.count > 1
-                    ? arena_format(&call->arena, ", and in %zu more ways", report->differences.count - 1)
-                    : "");
+    return fail(
+        err, EINVAL,
+        "%s and %s are not of the same model and optimizer: they differ in the %s of %s%s. Nothing was written%s",
+        call->operands.at[0], call->like ? call->like : "the target", report->differences.at[0].what,
+        report->differences.at[0].name,
+        report->differences.count > 1
+            ? arena_format(&call->arena, ", and in %zu more ways", report->differences.count - 1)
+            : "",
+        text_is(report->differences.at[0].what, "name") ? ". --as rename=FROM:TO renames weights, --as skip=GLOB drops "
+                                                          "some, and --model-key picks another model of the source"
+                                                        : "");
 }
 
 /* A published model is loaded by strangers, who cannot tell that it was broken before they got it. */

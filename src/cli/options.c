@@ -224,7 +224,7 @@ static const struct option_row {
      "the number of forward passes so far, for TorchRec's iter", parse_step},
     {"--dry-run", NULL, TAKES_PRIME | TAKES_CONVERT, "show what would be done, and write nothing", FIELD(dry_run)},
     {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
-     "prime or export even where the resume will not be exact", FIELD(settings.overlay.inexact)},
+     "go on where the result will not be exact, as with a stale master", FIELD(settings.overlay.inexact)},
     {"--sort", "COLUMN", TAKES_STATS, "largest first; smallest first for min, and natural order for text", FIELD(sort)},
     {"--top", "N", TAKES_STATS, "only the first N rows", parse_top},
     {"--resumable", NULL, TAKES_CHECK, "also fail if a part that the trainer needs is absent", FIELD(resumable)},

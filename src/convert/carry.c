@@ -6,57 +6,29 @@
 #include "codec/pickle_build.h"
 #include "codec/pickle_write.h"
 #include "convert/scheduler.h"
+#include "model/steps.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
 #include "tensor/region.h"
 
+// clang-format off
+/* A script's own settings. Some keep counts of the run among them, so a difference from the source's is reported. */
+#define SETTINGS "args", "*_args", "config", "*_config", "hyper_param*", "*_hyper_parameters", "hparams"
+
 static const char *const JOB_NAMES[] = {
-    /* Settings, and the shape of the job. */
-    "*args",
-    "*config",
-    "*config.json",
-    "*.index.json",
-    "hyper_param*",
-    "*_hyper_parameters",
-    "hparams*",
-    "*version",
-    "*world_size",
-    "rank",
-    "num_workers",
+    SETTINGS, "hparams_name", "version", "checkpoint_version", "pytorch-lightning_version", "torch_version",
+    "*world_size", "rank", "num_workers",
     /* Hugging Face's Trainer, and the files of a model. */
-    "train_batch_size",
-    "max_steps",
-    "num_train_epochs",
-    "logging_steps",
-    "eval_steps",
-    "save_steps",
-    "is_*_process_zero",
-    "is_hyper_param_search",
-    "trial_*",
-    "*.py",
-    "*.md",
-    "*.jinja",
-    "*token*.json",
-    "*.model",
-    "vocab.*",
-    "merges.txt",
+    "train_batch_size", "max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps",
+    "is_*_process_zero", "is_hyper_param_search", "trial_*",
+    "*config.json", "*.index.json", "*.py", "*.md", "*.jinja", "*token*.json", "*.model", "vocab.*", "merges.txt",
     /* DeepSpeed's engine. */
-    "*param_shapes",
-    "shared_params",
-    "buffer_names",
-    "sparse_tensor_module_names",
-    "checkpoint_parallel_dimensions",
-    "universal_checkpoint_info",
-    "num_experts",
-    "zero_stage",
-    "partition_count",
-    "*_paddings",
-    "param_slice_mappings",
-    "clip_grad",
-    "dynamic_loss_scale",
-    "overflow",
+    "ds_version", "*param_shapes", "shared_params", "buffer_names", "sparse_tensor_module_names", "num_experts",
+    "checkpoint_parallel_dimensions", "universal_checkpoint_info", "zero_stage", "partition_count", "*_paddings",
+    "param_slice_mappings", "clip_grad", "dynamic_loss_scale", "overflow",
     NULL,
 };
+// clang-format on
 
 enum rule { RULE_NONE, RULE_STEP, RULE_PER_STEP, RULE_EPOCH, RULE_ZERO, RULE_EMPTY, RULE_DROP };
 
@@ -91,23 +63,42 @@ static enum rule rule_of(struct arena *arena, const char *name)
     return RULE_NONE;
 }
 
+/* The Trainer writes DeepSpeed's scheduler into a file of its own too. Any other second site is a second scheduler. */
+static void note_scheduler_site(struct report *report, const struct site *site, bool is_borrowed)
+{
+    if (!report)
+        return;
+    report->has_scheduler = true;
+    if (!is_borrowed || site->is_file)
+        return;
+    if (report->scheduler_site && !text_is(report->scheduler_site, site->name))
+        report_inexact(report, "the template has the schedulers %s and %s, and the source has only one",
+                       report->scheduler_site, site->name);
+    report->scheduler_site = arena_strdup(&report->arena, site->name);
+}
+
 static void enter_scheduler(struct carrier *carrier, struct site *site, struct cursor own)
 {
     const struct fit *fit = carrier->fit;
     double position = 0;
+    bool is_elsewhere = !is_scheduler(site->source) && !is_scheduler(site->source_of_rank);
     if (!is_scheduler(site->source))
-        site->source = is_scheduler(site->source_of_rank)         ? site->source_of_rank
-                       : fit->source->from->optimizers.count <= 1 ? fit->scheduler
-                                                                  : (struct cursor){0};
+        site->source = !is_elsewhere                                                           ? site->source_of_rank
+                       : fit->scheduler_count == 1 && fit->source->from->optimizers.count <= 1 ? fit->scheduler
+                                                                                               : (struct cursor){0};
     site->source_of_rank = (struct cursor){0};
     site->kind = SITE_SCHEDULER;
-    if (carrier->report)
-        carrier->report->has_scheduler = true;
+    note_scheduler_site(carrier->report, site, is_elsewhere && cursor_exists(site->source));
     cursor_number(cursor_child(own, "last_epoch"), &position);
     const char *mismatch = cursor_exists(site->source) ? scheduler_mismatch(site->source, own, carrier->arena) : NULL;
     if (mismatch)
         report_inexact(carrier->report,
                        "the source and the template have different schedulers: only one of them has `%s`", mismatch);
+    else if (!cursor_exists(site->source) && fit->scheduler_count)
+        report_inexact(carrier->report,
+                       "the source has several schedulers or optimizers, and none under the key %s, so the template's "
+                       "could only be moved to the source's step",
+                       site->name);
     else if (!cursor_exists(site->source) && fit->has_no_template)
         report_note(carrier->report, "has a scheduler at the source's step, though the source saved none; the new "
                                      "job's schedule sets the rate from there");
@@ -123,8 +114,14 @@ static void enter_scheduler(struct carrier *carrier, struct site *site, struct c
 
 static struct site settle(struct carrier *carrier, struct site site, struct cursor own)
 {
-    if (site.kind == SITE_RUN && describes_job(site.key))
+    if (site.kind == SITE_RUN && describes_job(site.key)) {
         site.kind = SITE_JOB;
+        if (text_matches_any(site.key, (const char *const[]){SETTINGS, NULL}) && !text_is(site.key, "ds_config") &&
+            cursor_exists(site.source) &&
+            (site.source.folder || own.folder || !value_equal(site.source.value, own.value)))
+            report_note(carrier->report, "keeps the template's `%s` as the new job's settings, and not the source's",
+                        site.name);
+    }
     if (site.kind != SITE_RUN)
         return site;
     if (is_scheduler(own))
@@ -159,10 +156,23 @@ static struct cursor find_label(struct carrier *carrier, const char *label)
 
 struct site site_of_file(struct carrier *carrier, const char *label, int64_t rank, struct cursor own)
 {
-    struct site site = {.name = label, .key = text_last(label, '/'), .source = find_label(carrier, label)};
+    struct site site = {
+        .name = label, .key = text_last(label, '/'), .source = find_label(carrier, label), .is_file = true};
     if (rank != NONE)
         site.source_of_rank = cursor_child(site.source, arena_format(carrier->arena, "rank%lld", (long long)rank));
     return settle(carrier, site, own);
+}
+
+/* The keys of a second state dict, such as an average of the weights, carry the wrappers of their job. */
+static struct cursor child_in_any_spelling(struct carrier *carrier, struct cursor parent, const char *key)
+{
+    static const char *const wrappers[] = {"module.", "_orig_mod."};
+    struct cursor child = cursor_child(parent, key);
+    for (size_t i = 0; parent.folder && !cursor_exists(child) && i < COUNT_OF(wrappers); i++)
+        child =
+            cursor_child(parent, text_after(key, wrappers[i]) ? text_after(key, wrappers[i])
+                                                              : arena_format(carrier->arena, "%s%s", wrappers[i], key));
+    return child;
 }
 
 struct site site_below(struct carrier *carrier, const struct site *parent, const char *key, struct cursor own)
@@ -170,7 +180,8 @@ struct site site_below(struct carrier *carrier, const struct site *parent, const
     struct site site = *parent;
     site.name = arena_format(carrier->arena, "%s%s%s", parent->name, *parent->name ? "." : "", key);
     site.key = key;
-    site.source = cursor_child(parent->source, key);
+    site.is_file = false;
+    site.source = child_in_any_spelling(carrier, parent->source, key);
     site.source_of_rank = cursor_child(parent->source_of_rank, key);
     if (text_is(key, "loss_scaler")) { /* DeepSpeed's lies among the layout of its optimizer, which is the job's. */
         site.source = cursor_exists(site.source)
@@ -221,13 +232,15 @@ static bool work_out(struct carrier *carrier, const struct site *site, double ow
     if (rule == RULE_STEP && fit->step < 0)
         report_inexact(carrier->report, "nothing in the source tells its step, so %s would be the template's",
                        site->name);
-    if (rule == RULE_STEP && fit->step >= 0 && fabs(offset) <= 1) {
-        *number = fit->step + offset;
-        return true;
-    }
-    bool is_proportional = rule == RULE_STEP || rule == RULE_PER_STEP || (rule == RULE_EPOCH && own != floor(own));
-    *number = fit->template_step > 0 ? own * fit->step / fit->template_step : 0;
-    return is_proportional && fit->step >= 0 && fit->template_step > 0;
+    bool is_near = rule == RULE_STEP && fabs(offset) <= 1;
+    bool is_proportional =
+        (rule == RULE_PER_STEP || (rule == RULE_EPOCH && own != floor(own))) && fit->template_step > 0 && own != 0;
+    if (fit->step < 0 || !(is_near || is_proportional))
+        return false;
+    *number = is_near ? fit->step + offset : own * fit->step / fit->template_step;
+    if (site->kind == SITE_RUN && (!is_near || offset != 0))
+        report_worked_out(carrier->report, site->name);
+    return true;
 }
 
 static bool find_number(struct carrier *carrier, const struct site *site, double own, double *number)
@@ -245,13 +258,15 @@ static void keep(struct carrier *carrier, const struct site *site)
         report_from_template(carrier->report, site->new_from ? site->new_from : site->name);
 }
 
-static bool is_alike(struct value ours, struct value own)
+/* A count, such as the Trainer's fractional epoch, stays a whole number where the template has one. */
+static bool is_alike(struct value ours, struct value own, bool is_count)
 {
     double unused;
     if (!value_is_set(own) || !value_is_set(ours))
         return value_is_set(own) || !is_scheduler(cursor_at_value(ours));
     if (value_number(own, &unused))
-        return value_number(ours, &unused) && (value_kind(own) != VALUE_INT || value_kind(ours) != VALUE_FLOAT);
+        return value_number(ours, &unused) &&
+               !(is_count && value_kind(own) == VALUE_INT && value_kind(ours) == VALUE_FLOAT);
     if (value_is_sequence(own) || value_is_dict(own))
         return value_is_sequence(own) ? value_is_sequence(ours) : value_is_dict(ours);
     return value_kind(ours) == value_kind(own) &&
@@ -264,16 +279,22 @@ struct value carry_value(struct carrier *carrier, const struct site *site, struc
     double number, carried;
     if (site->kind == SITE_JOB)
         return own;
+    const char *doubt = NULL;
     struct value list = site->kind == SITE_SCHEDULER
-                            ? scheduler_group_list(carrier->fit, site->key, source.value, own, carrier->heap)
+                            ? scheduler_group_list(carrier->fit, site->key, source.value, own, carrier->heap, &doubt)
                             : (struct value){0};
+    if (doubt)
+        report_inexact(carrier->report, "%s %s", site->name, doubt);
     if (value_is_set(list) && carry_accepts(carrier, (struct cursor){.entry = source.entry, .value = list}))
         return list;
-    if (is_alike(source.value, own) && carry_accepts(carrier, source))
+    if (is_alike(source.value, own, rule_of(carrier->arena, site->name) == RULE_EPOCH) &&
+        carry_accepts(carrier, source))
         return source.value;
     if (value_number(own, &number) && find_number(carrier, site, number, &carried))
-        return value_kind(own) == VALUE_INT && fabs(carried) < 0x1p62 ? value_new_int(carrier->heap, (int64_t)carried)
-                                                                      : value_new_float(carrier->heap, carried);
+        return value_kind(own) == VALUE_INT && fabs(carried) < 0x1p62 &&
+                       (!cursor_tensor(source) || carried == floor(carried))
+                   ? value_new_int(carrier->heap, (int64_t)carried)
+                   : value_new_float(carrier->heap, carried);
     if (rule_of(carrier->arena, site->name) == RULE_EMPTY) {
         report_taken(carrier->report, NULL);
         return value_is_sequence(own) ? value_new_list(carrier->heap, NULL, 0) : value_new_none(carrier->heap);
@@ -292,9 +313,9 @@ struct tensor *carry_tensor(struct carrier *carrier, const struct site *site, st
     uint8_t element[MAX_ELEMENT_BYTES];
     double number, carried;
     struct error ignored;
-    if (site->kind == SITE_JOB)
+    if (site->kind == SITE_JOB && (!dtype_is_float(own->dtype) || region_count(&region) <= 1))
         return own;
-    if (given && shape_equal(&given->shape, &own->shape) &&
+    if (given && (carrier->may_reshape || shape_equal(&given->shape, &own->shape)) &&
         (given->dtype == own->dtype || (dtype_is_float(given->dtype) && cast_is_target(own->dtype)))) {
         report_taken(carrier->report, source_at(site).entry);
         return tensor_cast(carrier->arena, given, own->dtype);
@@ -332,10 +353,14 @@ void carry_forgive(const struct fit *fit, struct report *report)
                               value_kind(value_field(extra->value, "dynamic")) == VALUE_BOOL &&
                               !value_is_true(value_field(extra->value, "dynamic"));
         enum rule rule = rule_of(&report->arena, text_last(extra->path, '/'));
-        bool is_forgiven = is_empty || is_fixed_scale || is_second_copy(fit->source, extra) || rule == RULE_STEP ||
-                           rule == RULE_PER_STEP || rule == RULE_ZERO;
+        double count = 0;
+        entry_number(extra, &count);
+        bool is_forgiven = is_empty || is_fixed_scale || is_second_copy(fit->source, extra) || rule == RULE_PER_STEP ||
+                           rule == RULE_ZERO || (rule == RULE_STEP && fabs(count - fit->step) <= 1);
         for (char *rest = arena_strdup(&report->arena, extra->path), *name; (name = strsep(&rest, "/"));)
-            is_forgiven |= describes_job(name) || text_is(name, "param_groups");
+            is_forgiven |= (describes_job(name) &&
+                            !(extra->tensor && dtype_is_float(extra->tensor->dtype) && extra->tensor->shape.ndim)) ||
+                           text_is(name, "param_groups");
         if (is_forgiven)
             map_put(&report->taken, extra->root_path, extra);
     }

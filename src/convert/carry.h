@@ -19,6 +19,7 @@ struct site {
         SITE_DROPPED, /* it is a record of the template's own run, and may be left out */
     } kind;
     bool is_wrapped; /* it lies within a tensor subclass */
+    bool is_file;    /* it is the whole of a file */
 };
 
 struct carrier {
@@ -26,7 +27,8 @@ struct carrier {
     struct report *report; /* may be NULL */
     struct pickle *heap;
     struct arena *arena;
-    bool is_plain; /* the file loads with weights_only=True, so it may take no object from the source */
+    bool may_reshape; /* a tensor of another shape can take the place of one, as it can in a pickle */
+    bool is_plain;    /* the file loads with weights_only=True, so it may take no object from the source */
 };
 
 /* The top of a file, or of a state dict if the label is "". `own` is what the template has there. `rank` may be NONE.
@@ -36,7 +38,7 @@ struct site site_below(struct carrier *carrier, const struct site *parent, const
 
 /* Gives what takes the place of a plain value. */
 struct value carry_value(struct carrier *carrier, const struct site *site, struct value own);
-/* The same for a tensor. The result has its dtype and shape. */
+/* The same for a tensor. The result has its dtype, and its shape unless the carrier may reshape. */
 struct tensor *carry_tensor(struct carrier *carrier, const struct site *site, struct tensor *own) NEVER_NULL;
 /* Whether the source's value can go into the file. If so, it counts as carried. */
 bool carry_accepts(struct carrier *carrier, struct cursor source);

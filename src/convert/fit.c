@@ -37,12 +37,15 @@ static double find_step(const struct model *model)
     return step >= 0 && step < 0x1p53 ? step : -1;
 }
 
-static bool has_zero_moment(const struct model *model)
+/* Whether a state shows that there has been a gradient. Weight decay that is added to the gradient hides that. */
+static bool shows_gradient(const struct model *model)
 {
     enum { MOST_READ = 4096 };
     model_each_param (param, model) {
-        const struct entry *state = param_state(param, "exp_avg");
-        if (!state)
+        struct value options = group_options(model, param->group);
+        const struct entry *state =
+            param_state(param, "exp_avg") ? param_state(param, "exp_avg") : param_state(param, "square_avg");
+        if (!state || (option_is_on(options, "weight_decay") && !option_is_on(options, "decoupled_weight_decay")))
             continue;
         float values[MOST_READ];
         struct error ignored;
@@ -52,9 +55,9 @@ static bool has_zero_moment(const struct model *model)
             return false;
         for (size_t i = 0; i < count; i++)
             if (values[i] != 0)
-                return false;
+                return true;
     }
-    return model->state_count && group_has_option(group_options(model, 0), "betas");
+    return false;
 }
 
 /* DCP's get_state_dict makes an optimizer's states by a step with zero gradients, which is no step of the run. The
@@ -66,7 +69,12 @@ static double find_template_step(const struct model *template, const struct mode
         return step;
     cursor_number(cursor_child(scheduler_find(template), "last_epoch"), &position);
     cursor_number(cursor_child(scheduler_find(source), "last_epoch"), &of_source);
-    return (position == 0 && of_source == find_step(source)) || has_zero_moment(template) ? 0 : 1;
+    double counted = -1;
+    cursor_number(cursor_child(cursor_at_extras(template), "step"), &counted);
+    return position != 1 && counted != 1 &&
+                   ((position == 0 && of_source == find_step(source)) || !shows_gradient(template))
+               ? 0
+               : 1;
 }
 
 void fit_begin(struct fit *fit, const struct model *source, const struct model *template)
@@ -76,6 +84,7 @@ void fit_begin(struct fit *fit, const struct model *source, const struct model *
                         .step = find_step(source),
                         .template_step = find_template_step(template, source),
                         .scheduler = scheduler_find(source),
+                        .scheduler_count = scheduler_count(source),
                         .heap = pickle_new()};
 }
 
@@ -365,7 +374,7 @@ void fit_model(struct fit *fit, struct report *report)
     struct fitter fitter = {.fit = fit, .report = report, .parts.from = *fit->template->from};
     const struct traits *traits = &fit->template->from->traits;
     struct error stale;
-    if (traits->lost_weights || traits->lost_states)
+    if (traits->lost_weights || traits->lost_states || problems_have_damage(fit->template->from->problems))
         report_refusal(report, "the template is not whole: %s",
                        problems_first(fit->template->from->problems, &fit->arena));
     fit->pairs = pairs_find(fit->source, fit->template, &fit->arena, report);
@@ -377,7 +386,9 @@ void fit_model(struct fit *fit, struct report *report)
     if (report->refusal || report->differences.count)
         return;
     bool is_fresh = model_has_optimizer(fit->template) && !model_has_optimizer(fit->source);
-    if (is_fresh)
+    if (is_fresh && fit->scheduler_count)
+        report_inexact(report, "the source has a scheduler but no optimizer, which would start afresh");
+    else if (is_fresh)
         report_note(report, "has the template's optimizer and options, started afresh, since the source has none");
     if (is_fresh || fitter.primes_later)
         model = with_missing_states(fit, model, report);

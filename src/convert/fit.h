@@ -14,8 +14,9 @@ struct fit {
 
     double step, template_step; /* of the trainers; negative if nothing shows it */
     struct cursor scheduler;    /* the source's first, if it has one */
-    bool has_no_template;       /* the model was made from the source alone, for a known target */
-    struct map weights;         /* the fitted tensors, by every name that a file of the template may have for them */
+    int scheduler_count;
+    bool has_no_template; /* the model was made from the source alone, for a known target */
+    struct map weights;   /* the fitted tensors, by every name that a file of the template may have for them */
 
     struct arena arena;
     struct pickle *heap;
@@ -36,5 +37,7 @@ const struct model *assemble_in(struct arena *arena, struct model_parts *parts) 
 
 /* fit_groups.c: appends the template's groups with the source's options, and sets `source_group`. */
 void fit_groups(struct fit *fit, struct model_parts *parts, struct report *report);
+/* Reports it if the group adds its weight decay to the gradient, which the new optimizer is not known to do. */
+void check_decoupled(struct value options, struct report *report);
 /* Whether two groups of a model have the same options. */
 bool same_options(const struct model *model, int64_t a, int64_t b, struct pickle *heap);

@@ -8,6 +8,7 @@
 #include "tensor/cast.h"
 #include "tensor/derive.h"
 
+static const char DECOUPLED[] = "decoupled_weight_decay";
 /* These say how the new job computes a step, or how it lays out its groups, and not what the step is. */
 static const char *const JOB_OPTIONS[] = {"params",       "param_names",    "foreach", "fused",
                                           "capturable",   "differentiable", "name",    "moe",
@@ -59,7 +60,7 @@ static void check_one_sided(struct fit *fit, struct report *report, struct value
         const char *name = value_string(value_key(having, i));
         if (!name || (group_has_option(ours, name) && group_has_option(theirs, name)) ||
             text_matches_any(name, JOB_OPTIONS) || text_matches_any(name, SCHEDULER_OPTIONS) || text_is(name, "step") ||
-            text_is(name, "decoupled_weight_decay"))
+            text_is(name, DECOUPLED))
             continue;
         size_t row = 0;
         while (row < COUNT_OF(IMPLIED) && !text_is(IMPLIED[row].name, name))
@@ -74,16 +75,26 @@ static void check_one_sided(struct fit *fit, struct report *report, struct value
     }
 }
 
+void check_decoupled(struct value options, struct report *report)
+{
+    if (group_has_option(options, DECOUPLED) && !option_is_on(options, DECOUPLED) &&
+        option_is_on(options, "weight_decay"))
+        report_inexact(report, "the source's optimizer adds its weight decay to the gradient, as Adam does, and the "
+                               "new one may decouple it, as AdamW does");
+}
+
 static void check_kinds(struct fit *fit, struct report *report, struct value ours, struct value theirs)
 {
-    static const char decoupled[] = "decoupled_weight_decay";
+
     if (kind_of(ours) && kind_of(theirs) && !text_is(kind_of(ours), kind_of(theirs))) {
         report_difference(report, (struct difference){"optimizer", "kind", kind_of(ours), kind_of(theirs)});
         return;
     }
-    if (group_has_option(ours, decoupled) && group_has_option(theirs, decoupled) &&
-        option_is_on(ours, "weight_decay") && option_is_on(ours, decoupled) != option_is_on(theirs, decoupled))
-        option_differs(fit, report, decoupled, ours, theirs);
+    if (group_has_option(ours, DECOUPLED) && group_has_option(theirs, DECOUPLED) &&
+        option_is_on(ours, "weight_decay") && option_is_on(ours, DECOUPLED) != option_is_on(theirs, DECOUPLED))
+        option_differs(fit, report, DECOUPLED, ours, theirs);
+    if (!group_has_option(theirs, DECOUPLED))
+        check_decoupled(ours, report);
     check_one_sided(fit, report, ours, theirs, ours);
     check_one_sided(fit, report, ours, theirs, theirs);
 }
@@ -96,9 +107,10 @@ static struct value merge_options(struct fit *fit, struct value ours, struct val
     for (size_t i = 0; i < value_length(theirs); i++) {
         const char *name = value_string(value_key(theirs, i));
         struct value option = name && !text_matches_any(name, JOB_OPTIONS) ? value_get(ours, name) : (struct value){0};
-        double step;
-        if (text_is(name, "step") && counts && entry_number(param_state(first, "step"), &step) && step >= 0 &&
-            step < 0x1p53)
+        double step = value_kind(option) == VALUE_ABSENT ? fit->step : -1;
+        if (text_is(name, "step") && counts)
+            entry_number(param_state(first, "step"), &step);
+        if (text_is(name, "step") && counts && step >= 0 && step < 0x1p53)
             option = value_new_int(fit->heap, (int64_t)step);
         value_append(
             fit->heap, merged,
@@ -138,6 +150,15 @@ struct matching {
     bool is_strict;    /* both sides show their grouping, which must then be the same */
 };
 
+/* A torch optimizer may list a frozen parameter, and then has no state for it. ZeRO leaves it out of its groups. */
+static bool is_frozen_in(const struct param *param, const struct model *model)
+{
+    for (size_t i = 0; i < param->state_count; i++)
+        if (param->states[i]->stored || param->states[i]->changed_ns)
+            return false;
+    return model->from->traits.shares_step;
+}
+
 /* Returns the member of the source whose group this one takes its options from, or NULL. */
 static const struct param *match_group(struct fit *fit, struct report *report, struct matching *matching, size_t group)
 {
@@ -145,6 +166,10 @@ static const struct param *match_group(struct fit *fit, struct report *report, s
     for (size_t i = 0; i < members_count(&matching->theirs, group); i++) {
         const struct param *param = members_at(&matching->theirs, group, i), *owner = fit->pairs[param->number].owner;
         bool fits = owner && owner->group != NONE;
+        if (owner && !fits && is_frozen_in(param, fit->source)) {
+            report_note(report, "has no state for the members of group %zu that were frozen in the source", group);
+            continue;
+        }
         if (fits && !first && !(matching->is_strict && matching->taken_by[owner->group])) {
             first = owner;
             matching->taken_by[owner->group] = (int64_t)group + 1;
@@ -206,7 +231,8 @@ void fit_groups(struct fit *fit, struct model_parts *parts, struct report *repor
         vec_push(&parts->groups, group);
     }
     vec_each (param, &matching.ours.all)
-        if (template->groups.count && (*param)->group != NONE && !matching.group_of[(*param)->number])
+        if (template->groups.count && (*param)->group != NONE && !matching.group_of[(*param)->number] &&
+            !(is_frozen_in(*param, template) && (*param)->state_count))
             report_difference(report,
                               (struct difference){"group", (*param)->fqn,
                                                   group_text(&fit->arena, &matching.ours, *param), "not trained"});

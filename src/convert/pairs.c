@@ -7,6 +7,8 @@
 #include "model/groups.h"
 #include "tensor/region.h"
 
+enum { MOST_TIES_SOUGHT = 32 };
+
 /* One of the two models. A key is a name without the spelling that only this side has. */
 struct side {
     const struct model *model;
@@ -25,6 +27,7 @@ struct offer {
 struct pairing {
     struct side source, template;
     bool has_adapter;
+    size_t ties_sought;
     VEC(struct offer *) offers;
     struct map offers_by_key;
     struct pair *pairs;
@@ -185,7 +188,9 @@ static const struct param *owner_of(struct pairing *pairing, const char *key, bo
 {
     const struct model *source = pairing->source.model;
     const struct param *param = map_get(&pairing->source.params, key);
-    if (!param || !is_trained || param_is_optimized(param))
+    /* Looking for a tie reads weights. A model has a few ties, and may have thousands of frozen parameters. */
+    if (!param || !is_trained || param_is_optimized(param) || !source->groups.count ||
+        (++pairing->ties_sought > MOST_TIES_SOUGHT && !is_usual_alias(param->fqn)))
         return param;
     const struct param *first = tie_owner(source, param);
     model_each_param (other, source)
@@ -237,12 +242,16 @@ static void pair_param(struct pairing *pairing, const struct param *param)
 static void check_unused(struct pairing *pairing, const struct offer *offer)
 {
     const struct model *source = pairing->source.model;
-    const struct param *param = model_param(source, offer->name), *first = param ? tie_owner(source, param) : NULL;
+    const struct param *param = model_param(source, offer->name);
+    if (pairing->template.is_adapter && param && !param_is_optimized(param))
+        return;
+    const struct param *first =
+        param && pairing->report->differences.count < MOST_TIES_SOUGHT ? tie_owner(source, param) : NULL;
     const struct offer *tied = offer_for(pairing, &pairing->source, first);
     model_each_param (other, source)
         if (param && !tied && other->weight && other->weight->tied_to == param->number)
             tied = offer_for(pairing, &pairing->source, other);
-    if (!(tied && tied->is_used) && !(pairing->template.is_adapter && param && !param_is_optimized(param)))
+    if (!(tied && tied->is_used))
         report_difference(pairing->report,
                           (struct difference){"name", offer->name, shape_text(&offer->weight->shape).text, "absent"});
 }
@@ -314,14 +323,28 @@ static bool pair_ids(struct pairing *pairing, const struct side *with_ids, const
     return true;
 }
 
+/* Ids are numbered through all the optimizers, in the order in which those were saved. */
+static bool have_same_optimizers(const struct model *a, const struct model *b)
+{
+    bool same = a->from->optimizers.count == b->from->optimizers.count;
+    for (size_t i = 0; same && a->from->optimizers.count > 1 && i < a->from->optimizers.count; i++)
+        same = value_equal(a->from->optimizers.at[i].container.steps, b->from->optimizers.at[i].container.steps);
+    return same;
+}
+
 static void name_ids(struct pairing *pairing)
 {
     struct members ours, theirs;
     members_find(pairing->source.model, &ours);
     members_find(pairing->template.model, &theirs);
     bool in_source = has_only_ids(&ours), in_template = has_only_ids(&theirs);
-    if (in_source && in_template) {
-        report_note(pairing->report, "pairs the optimizer's states by their ids, since neither checkpoint names them");
+    if (in_source && in_template && !have_same_optimizers(pairing->source.model, pairing->template.model)) {
+        report_refusal(pairing->report,
+                       "both have several optimizers with unnamed ids, under other keys or in another order; name the "
+                       "source's with --names, and the template's in a file ckptfs.names beside it");
+    } else if (in_source && in_template) {
+        report_note(pairing->report, "pairs the optimizer's states by their ids, since neither checkpoint names them; "
+                                     "that is right only if the new job trains the same parameters in the same order");
     } else if ((in_source && theirs.all.count) || (in_template && ours.all.count)) {
         const char *which = in_source ? "source" : "template";
         if (in_source ? pair_ids(pairing, &pairing->source, &ours, &pairing->template, &theirs)

@@ -98,13 +98,9 @@ struct filler {
 
 static const struct entry *fitted_entry(const struct filler *filler, const struct entry *entry)
 {
-    const struct param *param = model_param_at(filler->fit->model, entry->number);
+    const struct param *param =
+        filler->request.param ? filler->request.param : model_param_at(filler->fit->model, entry->number);
     const char *state = filler->request.state ? filler->request.state : entry->state;
-    if (filler->request.state &&
-        !param_state(param, state)) /* The states of an unnamed id lie apart from its weight. */
-        model_each_param (other, filler->fit->model)
-            if (other != param && filler->fit->pairs[other->number].named->number == param->number)
-                return param_state(other, state);
     return state ? param_state(param, state) : param->weight;
 }
 

@@ -18,9 +18,10 @@ bool locations_include(const struct locations *locations, const struct file *fil
 
 struct refill {
     const struct array *array;
-    bool is_padded;    /* it is a flat buffer, in which what no piece covers is padding */
-    const char *state; /* if set, this state of each parameter takes the place of what the piece holds */
-    int64_t count;     /* with `state`, the length to which the result is padded, or 0 */
+    bool is_padded;            /* it is a flat buffer, in which what no piece covers is padding */
+    const char *state;         /* if set, this state of each parameter takes the place of what the piece holds */
+    int64_t count;             /* with `state`, the length to which the result is padded, or 0 */
+    const struct param *param; /* with `state`, the parameter to take it from, if not that of the piece; or NULL */
 };
 
 /* Returns a tensor of the array's shape with the fitted values, or NULL if it is no array of weights or states. */

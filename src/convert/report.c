@@ -11,6 +11,7 @@ void report_free(struct report *report)
     vec_free(&report->inexact);
     vec_free(&report->notes);
     vec_free(&report->from_template);
+    vec_free(&report->worked_out);
     map_free(&report->taken);
     map_free(&report->written);
     map_free(&report->said);
@@ -79,6 +80,13 @@ void report_from_template(struct report *report, const char *name)
         vec_push(&report->from_template, line);
     if (report)
         report->kept++;
+}
+
+void report_worked_out(struct report *report, const char *name)
+{
+    const char *line = new_line(report, name);
+    if (line)
+        vec_push(&report->worked_out, line);
 }
 
 void report_taken(struct report *report, const struct entry *entry)

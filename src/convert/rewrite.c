@@ -244,6 +244,7 @@ struct value rewrite(struct rewriter *rewriter, const char *label, struct value 
 {
     struct carrier *carrier = &rewriter->carrier;
     carrier->is_plain = is_plain(rewriter, value);
+    carrier->may_reshape = true;
     struct site site = site_of_file(carrier, label, rewriter->rank, cursor_at_value(value));
     return rewrite_at(rewriter, &site, value, 0);
 }

@@ -52,6 +52,12 @@ static struct value rewrite_option(struct optimizer_rewriter *own, struct value 
         return rewriter_hold(own->rewriter, (struct held_tensor){.tensor = tensor_constant(own->arena, array.dtype,
                                                                                            &array.shape, element),
                                                                  .name = "an option"});
+    if (value_kind(fitted) != VALUE_ABSENT && rewriter_array(own->rewriter->save, saved, &array)) {
+        report_inexact(own->report,
+                       "the groups have an option that is a tensor of several elements, which would be the template's");
+        return rewriter_hold(own->rewriter,
+                             (struct held_tensor){.tensor = tensor_of_array(own->arena, &array), .name = "an option"});
+    }
     return value_kind(fitted) == VALUE_ABSENT ? rewrite_object(own->rewriter, &own->site, saved) : fitted;
 }
 
@@ -157,9 +163,11 @@ static struct value replace_shard(void *context, struct value value)
     struct array array;
     if (!rewriter_array(&own->weights, value, &array))
         return (struct value){0};
-    struct tensor *shard =
-        refill(own->rewriter->locations, (struct refill){.array = &array, .state = wrapping->state->state}, own->arena,
-               own->report);
+    struct tensor *shard = refill(own->rewriter->locations,
+                                  (struct refill){.array = &array,
+                                                  .state = wrapping->state->state,
+                                                  .param = model_param_at(own->model, wrapping->state->number)},
+                                  own->arena, own->report);
     if (!shard && shape_count(&array.shape) && dtype_is_float(array.dtype))
         report_refusal(own->report, "the template does not show how %s is cut among the ranks; save it after a step",
                        wrapping->state->path);
@@ -168,10 +176,36 @@ static struct value replace_shard(void *context, struct value value)
     return rewriter_hold(own->rewriter, (struct held_tensor){.tensor = shard, .name = wrapping->state->path});
 }
 
+static bool are_cut_alike(const struct tensor *a, const struct tensor *b)
+{
+    return a->pieces.count == b->pieces.count &&
+           (!a->pieces.count ||
+            memcmp(a->pieces.at[0].size, b->pieces.at[0].size, (size_t)a->shape.ndim * sizeof(int64_t)) == 0);
+}
+
+/* An id that nothing names is cut like the weights of its shape, provided that those are all cut alike. */
+static const struct entry *weight_like(struct optimizer_rewriter *own, const struct param *param)
+{
+    const struct entry *found =
+        model_param_at(own->model, own->rewriter->carrier.fit->pairs[param->number].named->number)->weight;
+    if (found || own->rewriter->rank == NONE || !param->shape)
+        return found;
+    model_each_param (other, own->model) {
+        if (!other->weight || !shape_equal(other->shape, param->shape))
+            continue;
+        if (found && !are_cut_alike(found->stored, other->weight->stored))
+            report_refusal(
+                own->report,
+                "the template does not show how the states of %s are cut among the ranks; save it after a step",
+                param->fqn);
+        found = found && other->weight->stored->pieces.count <= found->stored->pieces.count ? found : other->weight;
+    }
+    return found;
+}
+
 static struct value new_states(struct optimizer_rewriter *own, const struct param *param)
 {
-    const struct entry *weight =
-        model_param_at(own->model, own->rewriter->carrier.fit->pairs[param->number].named->number)->weight;
+    const struct entry *weight = weight_like(own, param);
     struct value states = value_new_dict(own->heap, NULL, 0), wrapped = wrapped_weight(own, weight);
     for (size_t i = 0; i < param->state_count; i++) {
         struct wrapping wrapping = {.own = own, .state = param->states[i]};

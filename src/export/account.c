@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "codec/pickle_json.h"
+#include "convert/report.h"
 #include "export/exporter.h"
 #include "model/masters.h"
 
@@ -106,9 +107,18 @@ static void count(struct tally *tally, const char *path)
 /* What is neither carried nor spoken for yet. */
 struct remainder {
     struct tally tensors, missing, half_saved, unnamed, extras, topics[TOPIC_COUNT];
+    strings others; /* the names at the top of extra/ under which something without a topic is left */
 };
 
-static void find_remainder(const struct export *export, struct remainder *remainder)
+static void add_other(struct export *export, strings *others, const char *path)
+{
+    const char *name = text_after(path, "extra/");
+    name = arena_strndup(&export->arena, name, strcspn(name, "/"));
+    if (!others->count || !text_is(others->at[others->count - 1], name))
+        vec_push(others, name);
+}
+
+static void find_remainder(struct export *export, struct remainder *remainder)
 {
     static const unsigned needs[] = {
         [ROLE_MODEL] = HOLDS_WEIGHTS, [ROLE_STATE] = HOLDS_OPTIMIZER, [ROLE_EXTRA] = HOLDS_ALL};
@@ -124,6 +134,9 @@ static void find_remainder(const struct export *export, struct remainder *remain
             count(&remainder->missing, entry->path);
         else if (!map_get(&export->accounted, entry->root_path))
             count(entry->role == ROLE_EXTRA ? &remainder->extras : &remainder->tensors, entry->path);
+        if (export->conversion && entry->role == ROLE_EXTRA && !entry->topic &&
+            !map_get(&export->accounted, entry->root_path))
+            add_other(export, &remainder->others, entry->path);
         if (entry->topic && !map_get(&export->accounted, entry->root_path))
             count(&remainder->topics[entry->topic], entry->path);
     }
@@ -143,7 +156,12 @@ static void note_extras(struct export *export, const struct remainder *remainder
     for (int topic = TOPIC_OTHER + 1; topic < TOPIC_COUNT; topic++)
         if (remainder->topics[topic].count)
             buffer_printf(&text, "%s%s (%s)", text.length ? ", " : "", names[topic], remainder->topics[topic].first);
-    if (text.length)
+    if (export->conversion &&
+        remainder->extras.count) { /* This is the last word that its user gets, so it names all. */
+        buffer_puts(&text, text.length && remainder->others.count ? ", " : "");
+        list_some(&text, &remainder->others);
+        export_note(export, "does not carry: %s", buffer_text(&text));
+    } else if (text.length)
         export_note(export,
                     "does not carry the %zu items under extra/, among them what a resumed run needs to go on "
                     "unchanged: %s",
@@ -222,7 +240,8 @@ static void note_not_dense(struct export *export)
     if (export->conversion && !export->options->target) /* The template shows their form. */
         return;
     if (first && export->kind->forgives_lacks && !export->source->is_filtered)
-        export_refuse_inexact(export, "%s is not a dense tensor, so its loader would start it afresh", first);
+        export_refuse_inexact(export, "%s is not a dense tensor, so the loader of export/%s would start it afresh",
+                              first, export->kind->name);
     else if (first)
         export_note(export, "has only the parts, if anything, of what was not saved as a dense tensor, such as %s",
                     first);
@@ -259,6 +278,7 @@ void export_account(struct export *export)
                     remainder.tensors.first);
     note_not_dense(export);
     note_extras(export, &remainder);
+    vec_free(&remainder.others);
     if (remainder.missing.count)
         export_note(export, "lacks %zu missing states, such as %s; `ckptfs prime` makes them", remainder.missing.count,
                     remainder.missing.first);

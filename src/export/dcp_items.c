@@ -81,7 +81,8 @@ static void add_other_items(struct chooser *chooser, bool keeps_groups)
 
 static bool is_extra_key(struct chooser *chooser, const struct flat_key *known)
 {
-    const struct model *template = chooser->template;
+    const struct export *export = chooser->export;
+    const struct model *template = export->conversion ? export->conversion->fit.template : chooser->template;
     const struct entry *entry = known->path ? model_find(template, known->path) : NULL;
     return (!entry || entry->role == ROLE_EXTRA) && use_of(chooser, template, known) == USE_OTHER;
 }

@@ -59,11 +59,16 @@ static const char *without_adapter_name(struct arena *arena, const char *fqn)
  */
 static void add_adapter(struct export *export, struct image *image)
 {
-    bool has_training_names = false;
+    const struct entry *config = model_find(export->source->saved, "extra/adapter_config");
+    const char *biases = config ? value_string(value_get(config->value, "bias")) : NULL;
+    bool has_training_names = false, trains_biases = biases && !text_is(biases, "none") && !export->source->state_count;
     model_each_param (param, export->model)
         has_training_names |= param->weight && without_adapter_name(&export->arena, param->fqn);
     model_each_param (param, export->model) {
         const char *key = has_training_names ? without_adapter_name(&export->arena, param->fqn) : param->fqn;
+        const struct param *own = model_param(export->source, param->fqn);
+        if (!key && ((own && own->state_count) || (trains_biases && text_has_suffix(param->fqn, ".bias"))))
+            key = param->fqn; /* It was trained beside the adapter, and PEFT loads it under this name. */
         if (has_training_names && key && text_has_suffix(key, ".lora_magnitude_vector.weight"))
             key = arena_strndup(&export->arena, key, strlen(key) - strlen(".weight"));
         if (param->weight && key)

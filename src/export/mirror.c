@@ -108,7 +108,9 @@ static void mirror_file(struct mirror *mirror, const char *name)
     struct file *read = map_get(&mirror->read->files_by_name, name),
                 *file = read ? read : export_open(export, mirror->read->root, name);
     const char *leaf = text_last(name, '/'), *output = output_name(mirror, name);
-    bool is_data = filename_has_data_suffix(leaf);
+    bool is_data =
+        filename_has_data_suffix(leaf) ||
+        (read && (locations_include(&export->conversion->locations, read) || mirror->read->files.count == 1));
     if ((read && text_matches_any(leaf, OF_DCP)) || (mirror->tag && text_is(text_after(name, "../"), POINTER)))
         return;
     if (read)

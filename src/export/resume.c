@@ -73,6 +73,15 @@ static void plan_like(struct export *export)
     map_free(&export->accounted); /* It has the template's paths, and the account is of the source's. */
 }
 
+static void note_list(struct export *export, const char *heading, const strings *list)
+{
+    struct buffer names = {0};
+    list_some(&names, list);
+    if (list->count)
+        export_note(export, "%s: %s", heading, buffer_text(&names));
+    buffer_free(&names);
+}
+
 static void say_report(struct export *export, const struct report *report)
 {
     const struct difference *first = report->differences.at;
@@ -88,11 +97,8 @@ static void say_report(struct export *export, const struct report *report)
         export_refuse_inexact(export, "%s", *line);
     vec_each (line, &report->notes)
         export_note(export, "%s", *line);
-    struct buffer names = {0};
-    list_some(&names, &report->from_template);
-    if (names.length)
-        export_note(export, "takes from the template what the source lacks: %s", buffer_text(&names));
-    buffer_free(&names);
+    note_list(export, "takes from the template what the source lacks", &report->from_template);
+    note_list(export, "works out from the source's step, as the template counts them", &report->worked_out);
     entry_list entries = {0};
     model_entries(export->source, &entries);
     vec_each (entry, &entries)
@@ -119,6 +125,10 @@ static void check_source(const struct model *source, struct report *report)
             tensor_check((*entry)->tensor, &err) < 0)
             report_refusal(report, "%s: %s", (*entry)->path, err.text);
     vec_free(&entries);
+    if ((source->from->traits.lost_weights || source->from->traits.lost_states) && !source->is_filtered)
+        report_refusal(report, "%s", problems_first(source->from->problems, &report->arena));
+    else if (problems_have_damage(source->from->problems))
+        report_inexact(report, "the source is damaged: %s", problems_first(source->from->problems, &report->arena));
     model_each_param (param, source)
         if (param->lost_state && param->state_count)
             report_refusal(report, "%s has lost its state %s; `ckptfs check` says more", param->fqn, param->lost_state);

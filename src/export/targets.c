@@ -1,7 +1,10 @@
 /* The layouts that `convert --to` writes without a template. */
 #include "base/checked.h"
+#include "codec/pickle_json.h"
 #include "export/resume.h"
 #include "model/masters.h"
+
+static const char CALLBACKS[] = "{\"TrainerControl\": {\"args\": {}, \"attributes\": {}}}";
 
 static int64_t world_size(const struct export *export)
 {
@@ -53,6 +56,9 @@ static void add_trainer_state(struct export *export, const char *name)
                             "transformers 4 would train with that, so correct it there, or use --like");
     if (export->conversion->fit.step < 0)
         report_refusal(report, "nothing in the source tells its step");
+    if (!value_is_set(value_get(state, "stateful_callbacks"))) /* The Trainer looks its own up when it next saves. */
+        state = dict_with(heap, state, "stateful_callbacks",
+                          value_parse_json(heap, CALLBACKS, strlen(CALLBACKS), name, &(struct error){0}));
     state = dict_with(heap, state, "global_step", value_new_int(heap, (int64_t) export->conversion->fit.step));
     export_add_json(export, name, dict_with(heap, state, "train_batch_size", value_new_int(heap, max_i64(batch, 1))));
     report_taken(report, saved.entry);

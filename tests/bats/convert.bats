@@ -253,3 +253,87 @@ torch_save('like/pytorch_optim-00001.bin', {})"
 	equal "$(jq -c '.weight_map | keys' out/pytorch_optim.bin.index.json)" '["0","1"]'
 	cmp <(ckptfs cat --names like/ckptfs.names out optim/b.weight/exp_avg.bin) <(ckptfs cat src optim/b.weight/exp_avg.bin)
 }
+
+# carried 'CHANGE|KEY|JSON[|MESSAGE]'
+carried() {
+	local change key json message
+	IFS='|' read -r change key json message <<<"$1"
+	pair "$change"
+	exits 0 ckptfs convert src out.pt --like like.pt
+	[[ -z $message ]] || says "$message"
+	equal "$(extra out.pt "$key")" "$json"
+}
+
+@test "a plain value is the source's as it was saved, and one that is not is named" {
+	for_each carried \
+		's["best"], t["best"] = 0.93, 0|best|0.93' \
+		's["epoch"], t["epoch"] = 2.5, 0|epoch|2' \
+		's["policy_version"], t["policy_version"] = 9, 1|policy_version|9' \
+		't["warmup"] = {"steps": 500}|warmup|{"steps":500}|takes from the template.*warmup' \
+		't["global_samples"] = 16|global_samples|112|works out.*global_samples' \
+		's["step"] = 28; t["global_step"] = t.pop("step")|global_step|7|does not carry: step' \
+		's["args"], t["args"] = {"start": 7}, {"start": 1}|args|{"start":1}|keeps the template.s .args.'
+}
+
+@test "an average of the weights is carried across DDP's prefix, and a grown tensor keeps its size" {
+	pair 's.update(ema={"module.a.weight": T([2, 2], start=5)}, seen=T([3]))' 't.update(ema={"a.weight": T([2, 2], start=99)}, seen=T([1]))'
+	ckptfs convert src out.pt --like like.pt
+	equal "$(value out.pt extra/ema/a.weight) / $(value out.pt extra/seen)" "5 6 7 8 / 0 1 2"
+}
+
+@test "a second scheduler, coupled decay and a lost optimizer need --inexact" {
+	for_each is_inexact \
+		't["schedulers"] = [t["scheduler"], dict(t.pop("scheduler"))]|source has only one' \
+		's["warm"] = s.pop("scheduler"); s["decay"] = {**s["warm"], "gamma": 2}|several schedulers' \
+		'[g.update(decoupled_weight_decay=False, weight_decay=0.1) for g in s["optim"]["param_groups"]]; [g.pop("decoupled_weight_decay") for g in t["optim"]["param_groups"]]|adds its weight decay' \
+		'del s["optim"]|scheduler but no optimizer'
+}
+
+@test "weights alone get a fresh optimizer, also in a DCP folder" {
+	pair 's = {"model": s["model"]}' 'del t["scheduler"]; dcp("like", t)'
+	exits 0 ckptfs convert src out --like like
+	says afresh
+	equal "$(value out optim/a.weight/exp_avg) / $(value out optim/a.weight/step) / $(extra out step)" "0 0 0 0 / 0 / 0"
+}
+
+@test "two optimizers with unnamed ids are not paired across their keys" {
+	forge '
+def optimizer(start): return {"state": {0: adam(T([2]), start)}, "param_groups": [adamw_group([0])]}
+model = {name: T([2]) for name in "abc"}
+torch_save("src.pt", {"model": model, "opt_g": optimizer(0), "opt_d": optimizer(5)})
+torch_save("like.pt", {"model": model, "opt_d": optimizer(9), "opt_g": optimizer(9)})'
+	refused ckptfs convert src.pt out --like like.pt
+	says 'several optimizers'
+}
+
+@test "damage on either side is named, and OUT is not put in the template" {
+	copy_case "$TRAINER" damaged
+	refused ckptfs convert "$TRAINER/ckpt" damaged/out --like damaged
+	says 'inside the template'
+	halve damaged/trainer_state.json
+	refused ckptfs convert "$TRAINER/ckpt" out --like damaged
+	says 'template is not whole: trainer_state.json'
+	refused ckptfs convert damaged out --like "$TRAINER/ckpt"
+	says 'source is damaged: trainer_state.json'
+	halve damaged/model.safetensors
+	refused ckptfs convert damaged out --like "$TRAINER/ckpt"
+	says model.safetensors
+	never_says 'same model'
+}
+
+@test "a template's file needs no suffix" {
+	pair
+	mv like.pt like
+	ckptfs convert src out --like like
+	equal "$(value out model/a.weight)" "0 1 2 3"
+}
+
+@test "--to hf keeps what was trained beside an adapter, and refuses another model's config" {
+	forge 'dcp("src", training({"base_model.model.q." + name: T([2]) for name in ("base_layer.weight", "base_layer.bias", "lora_A.default.weight")},
+	stepped=["base_model.model.q.base_layer.bias", "base_model.model.q.lora_A.default.weight"]))'
+	echo '{"peft_type": "LORA", "bias": "lora_only"}' >src/adapter_config.json
+	ckptfs convert src out --to hf
+	equal "$(ckptfs ls out | columns path | sed 's/.*q\.//' | xargs)" "base_layer.bias lora_A.weight"
+	refused ckptfs convert "$FSDP/ckpt" other --to hf --hf-assets "$LLAMA/ckpt"
+	says "not this model's"
+}
