@@ -6,6 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -117,7 +118,6 @@ def test_experts_in_both_forms(ckptfs, tmp_path, family):
 
 def train_lora(model, run, adapter="default", **options):
     """As train() does, but the states have the names under which PEFT saves their weights."""
-    peft = pytest.importorskip("peft")
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, **options), adapter_name=adapter)
     for weight in model.parameters():
         torch.nn.init.normal_(weight)
