@@ -25,11 +25,22 @@ const char *text_last(const char *text, char separator)
     return found ? found + 1 : text;
 }
 
+static bool ends_differ(char of_pattern, char of_text)
+{
+    return isalnum((unsigned char)of_pattern) && tolower((unsigned char)of_pattern) != tolower((unsigned char)of_text);
+}
+
+/* Every name of a folder meets dozens of patterns, and most are ruled out by their first or last letter. */
 bool text_matches_any(const char *text, const char *const *patterns)
 {
-    for (; *patterns; patterns++)
-        if (fnmatch(*patterns, text, FNM_CASEFOLD) == 0)
+    size_t length = strlen(text);
+    for (; *patterns; patterns++) {
+        const char *pattern = *patterns;
+        bool cannot = length && *pattern &&
+                      (ends_differ(*pattern, *text) || ends_differ(pattern[strlen(pattern) - 1], text[length - 1]));
+        if (!cannot && fnmatch(pattern, text, FNM_CASEFOLD) == 0)
             return true;
+    }
     return false;
 }
 
