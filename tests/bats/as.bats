@@ -4,7 +4,7 @@
 load helpers
 
 @test "ls --as lists what the view's index.tsv does" {
-	local spec=weights=master,skip=optim*fp32,dtype=float16,rename=blocks.:layers.
+	local spec='weights=master,skip=optim*fp32,dtype=float16,rename=blocks.:layers.'
 	ckptfs ls --as "$spec" "$ZERO2/ckpt" >listed
 	equal "$(cat listed)" "$(ckptfs cat "$ZERO2/ckpt" "views/$spec/index.tsv")"
 	grep -q '^model/layers\..*float16' listed

@@ -9,6 +9,7 @@ index_of() {
 
 # without_locks ERRNO ARGUMENT...: a wait for a lock would last a minute, and so count as a hang.
 without_locks() {
+	# shellcheck disable=SC2034 # ckptfs() reads it.
 	local WRAPPER=(env "NOLOCKS=$1" "LD_PRELOAD=$CKPTFS_BUILD/tests/libnolocks.so")
 	ASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 PATIENCE=50 ckptfs "${@:2}"
 }
