@@ -1,5 +1,7 @@
 #include "tensor/gather.h"
 
+#include <assert.h>
+
 #include "base/checked.h"
 #include "base/threads.h"
 #include "tensor/cast.h"
@@ -125,6 +127,7 @@ static int convert(struct tensor *tensor, enum dtype dtype, const struct selecti
                    struct error *err)
 {
     size_t size = widest_element(tensor);
+    assert(size > 0);
     /* Small blocks keep the data in the cache, but slow storage would then be asked for one block at a time. */
     int64_t count = selection_count(selection), most = min_i64(count, BLOCK_BYTES / (int64_t)size);
     if (storage_is_slow())

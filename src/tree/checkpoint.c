@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-#include "tree/checkpoint.h"
-
 /* A view that edits the model, or has planned an export, has a record for most entries, so fewer of those are kept when
  * the model is large. */
 enum { MOST_SUBTREES = 32, FEWEST_SUBTREES = 4, MOST_COPIED_ENTRIES = 100000 };

@@ -1,4 +1,6 @@
 /* Random compositions of derived tensors over randomly sharded inputs, against arrays computed element by element. */
+#include <assert.h>
+
 #include "sharded.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
@@ -115,6 +117,7 @@ static struct sample make_concat(struct maker *maker, enum dtype dtype, const st
     struct sample inputs[3];
     struct tensor *tensors[COUNT_OF(inputs)];
     size_t count = 1 + random_below(COUNT_OF(inputs));
+    assert(count > 0);
     int64_t left = shape->dim[axis];
     for (size_t k = 0; k < count; k++) {
         struct shape part = *shape;
@@ -127,7 +130,7 @@ static struct sample make_concat(struct maker *maker, enum dtype dtype, const st
     for (int64_t i = 0, at[MAX_AXES]; i < shape_count(shape); i++) {
         coordinates_of(shape, i, at);
         const struct sample *input = inputs;
-        for (; at[axis] >= input->tensor->shape.dim[axis]; input++)
+        for (; input + 1 < inputs + count && at[axis] >= input->tensor->shape.dim[axis]; input++)
             at[axis] -= input->tensor->shape.dim[axis];
         copy_element(&sample, i, input, at);
     }
@@ -145,7 +148,7 @@ static struct sample make_permute(struct maker *maker, enum dtype dtype, const s
         before.dim[axes[axis]] = shape->dim[axis];
     struct sample input = make(maker, dtype, &before, depth);
     struct sample sample = blank(maker, tensor_permute(&maker->arena, input.tensor, axes), shape);
-    for (int64_t i = 0, at[MAX_AXES], from[MAX_AXES]; i < shape_count(shape); i++) {
+    for (int64_t i = 0, at[MAX_AXES], from[MAX_AXES] = {0}; i < shape_count(shape); i++) {
         coordinates_of(shape, i, at);
         for (int axis = 0; axis < shape->ndim; axis++)
             from[axes[axis]] = at[axis];

@@ -52,6 +52,12 @@ def test_safetensors(ckptfs, case):
 
 @for_cases(lambda case: not any(case.rglob("adapter_config.json")))
 def test_hf_shards(ckptfs, case):
+    if case.name.endswith("torchao-int8"):  # transformers would start these weights afresh.
+        assert (
+            "not a dense tensor"
+            in ckptfs.run("export", case / "ckpt", "export/hf", ckptfs.scratch / "hf", status=2).stderr
+        )
+        return
     tree = mount(ckptfs, case)
     folder = tree / "export" / "hf"
     weight_map = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
@@ -115,6 +121,11 @@ def dcp_key(path, row, source_is_dcp):
 @pytest.mark.parametrize("view", [".", "views/dim0=3"], ids=["as-saved", "dim0=3"])
 def test_dcp(ckptfs, case, view):
     tree = mount(ckptfs, case)
+    if case.name == "torch-torchao-adamw8bit" or (case.name, view) == ("dcp-torchao-float8", "."):
+        # These keep torchao's classes, so like their sources they load only where it is installed.
+        with pytest.raises(dcp.CheckpointException, match=r"torchao"):
+            load_every_item(tree / view / "export" / "dcp")
+        return
     rows, index = tree_checks.expected_rows(case), tree_checks.index(tree)
     source_is_dcp = any(case.rglob("*.distcp"))
     items = load_every_item(tree / view / "export" / "dcp")
