@@ -1,66 +1,24 @@
-# A folder uses only those before it.
-core_sources = files(
-  'base/arena.c', 'base/buffer.c', 'base/database.c', 'base/dtype.c', 'base/error.c', 'base/json.c', 'base/lock.c',
-  'base/map.c', 'base/memory.c', 'base/nearest.c', 'base/problems.c', 'base/shape.c', 'base/slabs.c', 'base/table.c',
-  'base/text.c', 'base/threads.c', 'base/unicode.c', 'base/unwind.c', 'base/path_tree.c',
-  'store/descriptors.c', 'store/disk.c', 'store/file.c', 'store/fileset.c', 'store/permissions.c', 'store/storage.c',
-  'store/unpack.c', 'store/watch.c', 'store/window.c',
-  'codec/array.c', 'codec/ndarray.c', 'codec/npy.c',
-  'codec/pickle_build.c', 'codec/pickle_copy.c', 'codec/pickle_dump.c',
-  'codec/pickle_equal.c', 'codec/pickle_from_json.c', 'codec/pickle_json.c', 'codec/pickle_number.c',
-  'codec/pickle_parse.c', 'codec/pickle_repr.c', 'codec/pickle_value.c', 'codec/pickle_walk.c',
-  'codec/pickle_write.c', 'codec/ref_map.c', 'codec/safetensors.c', 'codec/sniff.c',
-  'codec/tar.c', 'codec/torch_tar.c', 'codec/torchsave.c', 'codec/torchscript.c',
-  'codec/zip.c',
-  'codec/item.c',
-  'tensor/derivation.c', 'tensor/derive.c', 'tensor/resolve.c', 'tensor/scale.c', 'tensor/selection.c',
-  'tensor/cast.c', 'tensor/digest.c', 'tensor/gather.c', 'tensor/kernels.c', 'tensor/kernels_avx2.c',
-  'tensor/layout.c', 'tensor/region.c', 'tensor/stats.c', 'tensor/survey.c', 'tensor/tensor.c', 'tensor/transfer.c',
-  'model/builder.c', 'model/edit.c', 'model/entry.c', 'model/evidence.c', 'model/groups.c', 'model/iter.c',
-  'model/lost.c', 'model/model.c', 'model/optimizers.c', 'model/pool.c', 'model/priming.c', 'model/states.c',
-  'model/architecture.c', 'model/families.c', 'model/trained_form.c',
-  'model/masters.c', 'model/quantized.c',
-  'format/claims.c', 'format/discover.c', 'format/format.c', 'format/placed.c',
-  'format/run.c', 'format/safetensors_file.c', 'format/saved.c', 'format/unfold.c', 'format/unit.c',
-  'format/filename.c', 'format/location.c', 'format/unlistable.c',
-  'format/colossalai/colo_tensor.c', 'format/colossalai/colossalai.c',
-  'format/module.c', 'format/subclass.c',
-  'format/dcp/dcp.c', 'format/dcp/find.c', 'format/dcp/hf_writer.c', 'format/dcp/rank_local.c', 'format/dcp/subclasses.c',
-  'format/huggingface/components.c', 'format/huggingface/index.c', 'format/huggingface/trainer.c',
-  'format/torch/files.c', 'format/torch/loader.c', 'format/torch/ranks.c',
-  'format/deepspeed/experts.c', 'format/deepspeed/find.c', 'format/deepspeed/fragments.c',
-  'format/deepspeed/cut.c', 'format/deepspeed/deepspeed.c', 'format/deepspeed/join.c', 'format/deepspeed/models.c',
-  'format/deepspeed/names.c', 'format/deepspeed/optimizers.c', 'format/deepspeed/patterns.c',
-  'format/deepspeed/plan.c', 'format/deepspeed/universal.c',
-  'naming/containers.c', 'naming/fqn.c', 'naming/ids.c', 'naming/naming.c', 'naming/owners.c', 'naming/structures.c',
-  'naming/deal.c', 'naming/inputs.c', 'naming/lora.c', 'naming/order.c', 'naming/topics.c', 'naming/trainer.c',
-  'naming/user_names.c',
-  'index/build.c', 'index/cache.c', 'index/digests.c', 'index/folder.c', 'index/load.c', 'index/piece_text.c', 'index/place.c',
-  'index/tables.c',
-  'overlay/change.c', 'overlay/data.c', 'overlay/overlay.c', 'overlay/rows.c',
-  'view/cut.c', 'view/spec.c', 'view/view.c',
-  'export/account.c', 'export/dcp.c', 'export/dcp_keys.c', 'export/dcp_metadata.c', 'export/export.c',
-  'export/form.c', 'export/state_dict.c', 'export/torch_file.c', 'export/vfile.c',
-  'export/universal.c', 'export/universal_engine.c', 'export/universal_optimizer.c',
-  'export/hf.c', 'export/hf_assets.c', 'export/hf_config.c', 'export/safetensors.c',
-  'model/steps.c',
-  'convert/carry.c', 'convert/cursor.c', 'convert/fit.c', 'convert/fit_groups.c', 'convert/pairs.c', 'convert/refill.c',
-  'convert/report.c', 'convert/rewrite.c', 'convert/rewrite_optimizer.c', 'convert/scheduler.c', 'convert/ties.c',
-  'export/dcp_extras.c', 'export/mirror.c', 'export/mirror_file.c', 'export/plain_model.c', 'export/resume.c',
-  'export/targets.c', 'export/dcp_items.c',
-  'audit/check.c', 'audit/compare.c', 'audit/diff.c', 'audit/measure.c', 'audit/sweep.c',
-  'audit/findings.c', 'audit/training.c',
-  'tree/attributes.c', 'tree/checkpoint.c', 'tree/copy.c', 'tree/describe.c', 'tree/edit.c', 'tree/files.c',
-  'tree/reader.c', 'tree/glob_set.c', 'tree/steps.c', 'tree/tree.c',
-)
+core_sources = []
+program_sources = []
 
-program_sources = files(
-  'vfs/caller.c', 'vfs/draft.c', 'vfs/hints.c', 'vfs/inodes.c', 'vfs/lookup.c', 'vfs/names.c', 'vfs/privacy.c',
-  'vfs/reading.c', 'vfs/writing.c',
-  'fuse/mount.c', 'fuse/operations.c',
-  'cli/cat.c', 'cli/check.c', 'cli/convert.c', 'cli/diff.c', 'cli/export.c', 'cli/info.c', 'cli/ls.c', 'cli/main.c', 'cli/mount.c',
-  'cli/open.c', 'cli/options.c', 'cli/output.c', 'cli/prime.c', 'cli/revert.c', 'cli/stats.c', 'cli/sum.c',
-)
+# A folder uses only those before it.
+subdir('base')
+subdir('store')
+subdir('codec')
+subdir('tensor')
+subdir('model')
+subdir('format')
+subdir('naming')
+subdir('index')
+subdir('overlay')
+subdir('view')
+subdir('convert')
+subdir('export')
+subdir('audit')
+subdir('tree')
+subdir('vfs')
+subdir('fuse')
+subdir('cli')
 
 core = declare_dependency(
   link_with: static_library('ckptfs', core_sources, dependencies: libraries),

@@ -1,0 +1,18 @@
+program_sources += files(
+  'cat.c',
+  'check.c',
+  'convert.c',
+  'diff.c',
+  'export.c',
+  'info.c',
+  'ls.c',
+  'main.c',
+  'mount.c',
+  'open.c',
+  'options.c',
+  'output.c',
+  'prime.c',
+  'revert.c',
+  'stats.c',
+  'sum.c',
+)

@@ -1,0 +1,4 @@
+program_sources += files(
+  'mount.c',
+  'operations.c',
+)

@@ -1,0 +1,10 @@
+core_sources += files(
+  'build.c',
+  'cache.c',
+  'digests.c',
+  'folder.c',
+  'load.c',
+  'piece_text.c',
+  'place.c',
+  'tables.c',
+)

@@ -1,0 +1,15 @@
+core_sources += files(
+  'containers.c',
+  'deal.c',
+  'fqn.c',
+  'ids.c',
+  'inputs.c',
+  'lora.c',
+  'naming.c',
+  'order.c',
+  'owners.c',
+  'structures.c',
+  'topics.c',
+  'trainer.c',
+  'user_names.c',
+)

@@ -1,0 +1,6 @@
+core_sources += files(
+  'change.c',
+  'data.c',
+  'overlay.c',
+  'rows.c',
+)

@@ -1,0 +1,18 @@
+core_sources += files(
+  'cast.c',
+  'derivation.c',
+  'derive.c',
+  'digest.c',
+  'gather.c',
+  'kernels.c',
+  'kernels_avx2.c',
+  'layout.c',
+  'region.c',
+  'resolve.c',
+  'scale.c',
+  'selection.c',
+  'stats.c',
+  'survey.c',
+  'tensor.c',
+  'transfer.c',
+)

@@ -1,0 +1,12 @@
+core_sources += files(
+  'attributes.c',
+  'checkpoint.c',
+  'copy.c',
+  'describe.c',
+  'edit.c',
+  'files.c',
+  'glob_set.c',
+  'reader.c',
+  'steps.c',
+  'tree.c',
+)

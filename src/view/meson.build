@@ -1,0 +1,5 @@
+core_sources += files(
+  'cut.c',
+  'spec.c',
+  'view.c',
+)
