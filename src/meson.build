@@ -21,7 +21,7 @@ subdir('fuse')
 subdir('cli')
 
 core = declare_dependency(
-  link_with: static_library('ckptfs', core_sources, dependencies: libraries),
+  link_with: static_library('core', core_sources, dependencies: libraries, gnu_symbol_visibility: 'hidden'),
   include_directories: '.',
   dependencies: libraries,
 )

@@ -28,12 +28,11 @@ struct invocation {
     strings operands;
     struct settings settings;
     struct mount_options mount;
-    const char *like, *names_from, *as, *sort, *part, *dtype;
+    const char *as, *sort, *part, *dtype;
     bool json, foreground, missing, tree, resumable, link, all, dry_run, help;
     int64_t top;
     double rtol, atol;
     json_t *group_options;
-    struct index *like_index;
     struct glob_set globs; /* the operands that are globs */
     struct arena arena;
 };

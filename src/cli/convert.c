@@ -18,14 +18,14 @@ static bool is_within(const char *inner, const char *outer)
 static int check_options(struct invocation *call, struct error *err)
 {
     const struct export_options *exports = &call->settings.exports;
-    if (!call->like == !exports->target)
+    if (!call->settings.like == !exports->target)
         return fail(err, EINVAL, "convert needs either --like TEMPLATE or --to TARGET; see `ckptfs convert --help`");
-    if (call->like && (exports->world_size || call->dtype))
+    if (call->settings.like && (exports->world_size || call->dtype))
         return fail(err, EINVAL, "%s is for --to; with --like, the template shows it",
                     call->dtype ? "--dtype" : "--world-size");
     if (call->dtype && exports->target->holds != HOLDS_WEIGHTS)
         return fail(err, EINVAL, "--dtype is for --to hf; a resumed run keeps its precision");
-    if (call->like && is_within(call->operands.at[1], call->like))
+    if (call->settings.like && is_within(call->operands.at[1], call->settings.like))
         return fail(err, EINVAL, "%s: is inside the template; name a place outside it", call->operands.at[1]);
     if (call->dtype)
         call->as = arena_format(&call->arena, "%s%sweights=master,skip=optim,dtype=%s", call->as ? call->as : "",
@@ -47,7 +47,7 @@ static int print_differences(struct invocation *call, const struct report *repor
     return fail(
         err, EINVAL,
         "%s and %s are not of the same model and optimizer: they differ in the %s of %s%s. Nothing was written%s",
-        call->operands.at[0], call->like ? call->like : "the target", report->differences.at[0].what,
+        call->operands.at[0], call->settings.like ? call->settings.like : "the target", report->differences.at[0].what,
         report->differences.at[0].name,
         report->differences.count > 1
             ? arena_format(&call->arena, ", and in %zu more ways", report->differences.count - 1)

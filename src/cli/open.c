@@ -1,67 +1,6 @@
 /* Opens what a command names, and picks tensors by its globs. */
 #include "cli/cli.h"
-#include "model/groups.h"
 #include "store/disk.h"
-
-/* Opens a checkpoint that an option names. Of the options for naming, only the assets apply to it. */
-static struct index *open_other(struct invocation *call, const char *option, const char *path, struct error *err)
-{
-    struct naming_options *options = arena_new(&call->arena, struct naming_options);
-    struct location location;
-    options->assets = call->settings.naming.assets;
-    int rc = location_find(&location, path, err);
-    if (rc == 0 && location.is_run)
-        rc = fail(err, EINVAL, "%s: holds several checkpoints; name one of them", path);
-    struct index *index = rc == 0 ? index_open(&location, call->settings.state, options, err) : NULL;
-    location_free(&location);
-    if (!index)
-        error_prefix(err, "%s", option);
-    return index;
-}
-
-static int open_like(struct invocation *call, struct error *err)
-{
-    if (!call->like || call->like_index)
-        return 0;
-    call->like_index = open_other(call, "--like", call->like, err);
-    call->settings.exports.like = call->like_index ? index_model(call->like_index) : NULL;
-    return call->like_index ? 0 : -1;
-}
-
-static int take_names(struct invocation *call, const struct model *other, struct error *err)
-{
-    struct naming_options *naming = &call->settings.naming;
-    const struct traits *traits = &other->from->traits;
-    if (!traits->order_known || traits->named_by == NAMED_NONE)
-        return fail(err, EINVAL,
-                    "--names-from %s: its groups do not name their parameters in the order of one optimizer; give "
-                    "another checkpoint, or --names",
-                    call->names_from);
-    struct members members;
-    members_find(other, &members);
-    for (size_t g = 0; g < other->groups.count; g++) {
-        for (size_t i = 0; i < members_count(&members, g); i++)
-            vec_push(&naming->names, arena_strdup(&call->arena, members_at(&members, g, i)->fqn));
-        if (members_count(&members, g))
-            vec_push(&naming->group_sizes, members_count(&members, g));
-    }
-    members_free(&members);
-    naming->names_file = arena_format(&call->arena, "--names-from %s", call->names_from);
-    call->names_from = NULL; /* A command may open a second tree. */
-    return 0;
-}
-
-static int open_names_from(struct invocation *call, struct error *err)
-{
-    if (!call->names_from)
-        return 0;
-    if (call->settings.naming.names_file)
-        return fail(err, EINVAL, "give either --names or --names-from");
-    struct index *index = open_other(call, "--names-from", call->names_from, err);
-    int rc = index ? take_names(call, index_model(index), err) : -1;
-    index_free(index);
-    return rc;
-}
 
 struct tree *open_tree(struct invocation *call, const char *path, struct error *err)
 {
@@ -74,11 +13,9 @@ struct tree *open_tree(struct invocation *call, const char *path, struct error *
     }
     /* A command that only reads goes on with the values that it started with, whatever is written meanwhile. */
     call->settings.overlay.keeps_values = call->command->takes & (TAKES_VIEW | TAKES_EXPORT | TAKES_CAT);
-    call->settings.exports.inexact = call->settings.overlay.inexact;
     struct meter meter;
     meter_start(&meter, "indexing");
-    struct tree *tree =
-        open_like(call, err) < 0 || open_names_from(call, err) < 0 ? NULL : tree_open(path, &call->settings, err);
+    struct tree *tree = settings_complete(&call->settings, err) < 0 ? NULL : tree_open(path, &call->settings, err);
     meter_stop(&meter);
     const struct checkpoint *checkpoint = tree ? tree->top->checkpoint : NULL;
     if (checkpoint && index_trouble(checkpoint->index))

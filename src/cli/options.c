@@ -1,4 +1,5 @@
-/* The options of all commands, in one table that also gives their help and their -o spellings. */
+/* The options of the commands, in one table that also gives their help and their -o spellings. Those that every command
+ * takes, which say how to read a checkpoint, are in tree/settings.c. */
 #include <float.h>
 #include <getopt.h>
 #include <math.h>
@@ -8,83 +9,8 @@
 #include "base/checked.h"
 #include "base/nearest.h"
 #include "cli/cli.h"
-#include "store/disk.h"
 
 typedef int option_parser(struct invocation *call, const char *value, struct error *err);
-
-static const char *resolved(struct invocation *call, const char *path)
-{
-    char *whole = path_resolve(path);
-    const char *kept = arena_strdup(&call->arena, whole);
-    free(whole);
-    return kept;
-}
-
-static char *read_file(struct invocation *call, const char *path, struct error *err)
-{
-    struct buffer text = {0};
-    char *kept = disk_read_text(path, &text, err) < 0 ? NULL : arena_strdup(&call->arena, buffer_text(&text));
-    buffer_free(&text);
-    return kept;
-}
-
-static int parse_state(struct invocation *call, const char *value, struct error *err)
-{
-    call->settings.state = resolved(call, value);
-    return *value ? 0 : fail(err, EINVAL, "--state needs a folder");
-}
-
-static int parse_names(struct invocation *call, const char *value, struct error *err)
-{
-    char *text = read_file(call, value, err);
-    call->settings.naming.names_file = value;
-    call->settings.naming.names.count = 0;
-    if (text)
-        text_lines(text, &call->settings.naming.names);
-    return text ? 0 : fail_in(err, "--names");
-}
-
-static int parse_view(struct invocation *call, const char *value, struct error *err)
-{
-    const char *file = strchr(value, '=');
-    if (!file || file == value || memchr(value, '/', (size_t)(file - value)))
-        return fail(err, EINVAL, "--view %s: must be NAME=FILE", value);
-    struct named_view view = {
-        arena_strndup(&call->arena, value + (*value == '@'), (size_t)(file - value) - (*value == '@')),
-        read_file(call, file + 1, err)};
-    struct spec spec = {0};
-    int rc = !view.text                                      ? fail_in(err, "--view")
-             : spec_parse(&spec, view.text, "\r\n", err) < 0 ? fail_in(err, "%s", file + 1)
-                                                             : 0;
-    spec_free(&spec);
-    vec_each (other, &call->settings.views)
-        if (text_is(other->name, view.name))
-            rc = fail(err, EINVAL, "--view: the name %s is given twice", view.name);
-    vec_push(&call->settings.views, view);
-    return rc;
-}
-
-static int parse_form(struct invocation *call, const char *value, struct error *err)
-{
-    call->settings.form = form_of_name(arena_format(&call->arena, ".%s", value));
-    return call->settings.form < FORM_COUNT
-               ? 0
-               : fail(err, EINVAL, "--form %s: must be npy, bin, safetensors or pt", value);
-}
-
-static int parse_assets(struct invocation *call, const char *value, struct error *err)
-{
-    struct stat status;
-    call->settings.naming.assets = call->settings.exports.hf_assets = resolved(call, value);
-    return stat(value, &status) == 0 && S_ISDIR(status.st_mode)
-               ? 0
-               : fail(err, ENOTDIR, "--hf-assets %s: is not a folder", value);
-}
-
-static int parse_optimizer(struct invocation *call, const char *value, struct error *err)
-{
-    return (call->settings.overlay.chosen = optimizer_named(value, err)) ? 0 : -1;
-}
 
 static int parse_step(struct invocation *call, const char *value, struct error *err)
 {
@@ -114,23 +40,6 @@ static int parse_world_size(struct invocation *call, const char *value, struct e
     return text_to_count(value, size) && *size > 0 && *size <= MAX_RANKS
                ? 0
                : fail(err, EINVAL, "--world-size %s: must be a count, from 1 to %d", value, MAX_RANKS);
-}
-
-static int parse_threads(struct invocation *call, const char *value, struct error *err)
-{
-    (void)call;
-    int64_t count;
-    if (!text_to_count(value, &count) || count < 1)
-        return fail(err, EINVAL, "--threads %s: must be a count, from 1 up", value);
-    threads_set_count((size_t)count);
-    return 0;
-}
-
-static int parse_no_readahead(struct invocation *call, const char *value, struct error *err)
-{
-    (void)call, (void)value, (void)err;
-    storage_forbid_overlap();
-    return 0;
 }
 
 static int parse_direct_io(struct invocation *call, const char *value, struct error *err)
@@ -198,6 +107,7 @@ static const struct option_row {
     option_parser *parse;
     size_t field;
     const char *alias; /* Another spelling, which the help does not show. */
+    const struct reading_option *reading;
 } OPTIONS[] = {
     {"--to", "TARGET", TAKES_CONVERT, "hf, trainer, trainer-fsdp, dcp or universal", parse_target},
     {"--world-size", "N", TAKES_CONVERT, "the new job's number of ranks, with --to", parse_world_size},
@@ -230,24 +140,6 @@ static const struct option_row {
     {"--resumable", NULL, TAKES_CHECK, "also fail if a part that the trainer needs is absent", FIELD(resumable)},
     {"--rtol", "X", TAKES_DIFF, "relative tolerance, as in torch.allclose (default 0)", parse_rtol},
     {"--atol", "X", TAKES_DIFF, "absolute tolerance (default 0)", parse_atol},
-
-    {"--state", "DIR", 0, "keep the index and the overlay here", parse_state},
-    {"--names", "FILE", 0, "the optimizer's parameters, one name a line in id order", parse_names},
-    {"--names-from", "CKPT", 0, "take those names from the groups of another checkpoint of the model",
-     FIELD(names_from)},
-    {"--no-infer", NULL, 0, "never name the optimizer's ids from the model's order or config.json",
-     FIELD(settings.naming.no_infer)},
-    {"--model-key", "KEY", 0, "the container that holds the model", FIELD(settings.naming.model_key)},
-    {"--optim-key", "KEY", 0, "the container that holds the optimizer", FIELD(settings.naming.optim_key)},
-    {"--optimizer", "NAME", 0, "the optimizer, where the checkpoint does not show it", parse_optimizer},
-    {"--no-overlay", NULL, 0, "read the checkpoint as saved, without what was primed or written",
-     FIELD(settings.overlay.ignored)},
-    {"--form", "FORM", 0, "list tensors as npy (default), bin, safetensors or pt", parse_form},
-    {"--view", "NAME=FILE", 0, "make views/@NAME from a file with one term a line", parse_view},
-    {"--like", "CKPT", 0, "the new job's checkpoint, whose layout export/resume and export/dcp take", FIELD(like)},
-    {"--hf-assets", "DIR", 0, "where export/hf takes config.json and the tokenizer from", parse_assets},
-    {"--threads", "N", 0, "threads to use (default: every core)", parse_threads},
-    {"--no-readahead", NULL, 0, "one read at a time, even on slow storage", parse_no_readahead},
     {"--help", NULL, 0, "show this", FIELD(help), .alias = "-h"},
 };
 
@@ -256,12 +148,30 @@ static bool is_taken(const struct option_row *option, unsigned takes)
     return !option->takers || option->takers & takes;
 }
 
-static const struct option_row *find_option(const char *name)
+static size_t option_count(void)
 {
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
-        if (text_is(OPTIONS[i].name, name) || text_is(OPTIONS[i].alias, name))
-            return &OPTIONS[i];
-    return NULL;
+    return READING_OPTION_COUNT + COUNT_OF(OPTIONS);
+}
+
+/* The reading options come first, as rows that every command takes. */
+static struct option_row option_at(size_t index)
+{
+    if (index >= READING_OPTION_COUNT)
+        return OPTIONS[index - READING_OPTION_COUNT];
+    const struct reading_option *reading = &READING_OPTIONS[index];
+    return (struct option_row){
+        .name = reading->name, .value = reading->value, .help = reading->help, .reading = reading};
+}
+
+/* Finds an option among those that a command takes. */
+static bool find_option(const char *name, unsigned takes, struct option_row *option)
+{
+    for (size_t i = 0; i < option_count(); i++) {
+        *option = option_at(i);
+        if (is_taken(option, takes) && (text_is(option->name, name) || text_is(option->alias, name)))
+            return true;
+    }
+    return false;
 }
 
 static int apply(struct invocation *call, const struct option_row *option, const char *value, struct error *err)
@@ -269,6 +179,8 @@ static int apply(struct invocation *call, const struct option_row *option, const
     if (!option->value != !value)
         return option->value ? fail(err, EINVAL, "%s needs a value: %s %s", option->name, option->name, option->value)
                              : fail(err, EINVAL, "%s takes no value", option->name);
+    if (option->reading)
+        return settings_apply(&call->settings, option->reading, value, err);
     if (option->parse)
         return option->parse(call, value, err);
     if (value)
@@ -288,9 +200,9 @@ static int parse_mount_options(struct invocation *call, const char *value, struc
         char *name = arena_format(&call->arena, "--%.*s", (int)strcspn(word, "="), word);
         for (char *at = name; (at = strchr(at, '_'));)
             *at = '-';
-        const struct option_row *option = find_option(name);
-        if (option && is_taken(option, TAKES_MOUNT)) {
-            if (apply(call, option, strchr(word, '=') ? strchr(word, '=') + 1 : NULL, err) < 0)
+        struct option_row option;
+        if (find_option(name, TAKES_MOUNT, &option)) {
+            if (apply(call, &option, strchr(word, '=') ? strchr(word, '=') + 1 : NULL, err) < 0)
                 return -1;
         } else if (!text_matches_any(word, dropped)) {
             call->settings.read_only = text_is(word, "ro") || (call->settings.read_only && !text_is(word, "rw"));
@@ -303,9 +215,11 @@ static int parse_mount_options(struct invocation *call, const char *value, struc
 static int unknown_option(const struct invocation *call, const char *name, struct error *err)
 {
     struct nearest nearest = {name};
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
-        if (is_taken(&OPTIONS[i], call->command->takes) && strlen(name) > 2)
-            nearest_consider(&nearest, OPTIONS[i].name);
+    for (size_t i = 0; i < option_count(); i++) {
+        struct option_row option = option_at(i);
+        if (is_taken(&option, call->command->takes) && strlen(name) > 2)
+            nearest_consider(&nearest, option.name);
+    }
     if (nearest.best)
         return fail(err, EINVAL, "%s has no option %s; the nearest is %s", call->command->name, name, nearest.best);
     return fail(err, EINVAL, "%s has no option %s; see `ckptfs %s --help`", call->command->name, name,
@@ -315,7 +229,7 @@ static int unknown_option(const struct invocation *call, const char *name, struc
 /* What getopt_long needs to know of one command's options. A row may have two spellings. */
 struct spellings {
     char letters[sizeof "-:" + 2 * COUNT_OF(OPTIONS) * sizeof "x::"];
-    struct option words[2 * COUNT_OF(OPTIONS) + 1];
+    struct option *words;
     size_t word_count;
 };
 
@@ -336,10 +250,12 @@ int options_parse(struct invocation *call, int count, char **words, struct error
 {
     enum { OPERAND = 1, NO_VALUE = ':', UNKNOWN = '?' };
     struct spellings spellings = {.letters = "-:"}; /* Operands come in order, and getopt_long prints nothing. */
-    for (const struct option_row *option = OPTIONS; option < OPTIONS + COUNT_OF(OPTIONS); option++) {
-        if (is_taken(option, call->command->takes)) {
-            add_spelling(&spellings, option->name, option->value);
-            add_spelling(&spellings, option->alias, option->value);
+    spellings.words = arena_alloc(&call->arena, 2 * option_count() + 1, sizeof *spellings.words);
+    for (size_t i = 0; i < option_count(); i++) {
+        struct option_row option = option_at(i);
+        if (is_taken(&option, call->command->takes)) {
+            add_spelling(&spellings, option.name, option.value);
+            add_spelling(&spellings, option.alias, option.value);
         }
     }
     char **arguments = arena_alloc(&call->arena, (size_t)count + 2, sizeof *arguments);
@@ -357,10 +273,10 @@ int options_parse(struct invocation *call, int count, char **words, struct error
          * meaning. */
         bool is_long = word[1] == '-';
         const char *name = arena_strndup(&call->arena, word, is_long ? strcspn(word, "=") : 2);
-        const struct option_row *option = found == UNKNOWN ? NULL : find_option(name);
-        if (!option || !is_taken(option, call->command->takes))
+        struct option_row option;
+        if (found == UNKNOWN || !find_option(name, call->command->takes, &option))
             return unknown_option(call, is_long ? name : word, err);
-        if (apply(call, option, found == NO_VALUE ? NULL : optarg, err) < 0)
+        if (apply(call, &option, found == NO_VALUE ? NULL : optarg, err) < 0)
             return -1;
     }
     for (int at = optind; at <= count; at++) /* These follow "--". */
@@ -370,23 +286,20 @@ int options_parse(struct invocation *call, int count, char **words, struct error
 
 void options_describe(unsigned takes, struct buffer *out)
 {
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
-        const struct option_row *option = &OPTIONS[i];
-        if (takes ? option->takers & takes : !option->takers)
-            buffer_printf(out, "  %s %-*s %s\n", option->name, 21 - (int)strlen(option->name),
-                          option->value ? option->value : "", option->help);
+    for (size_t i = 0; i < option_count(); i++) {
+        struct option_row option = option_at(i);
+        if (takes ? option.takers & takes : !option.takers)
+            buffer_printf(out, "  %s %-*s %s\n", option.name, 21 - (int)strlen(option.name),
+                          option.value ? option.value : "", option.help);
     }
 }
 
 void invocation_free(struct invocation *call)
 {
-    index_free(call->like_index);
+    settings_free(&call->settings);
     glob_set_free(&call->globs);
     json_decref(call->group_options);
     vec_free(&call->operands);
     vec_free(&call->mount.fuse);
-    vec_free(&call->settings.naming.names);
-    vec_free(&call->settings.naming.group_sizes);
-    vec_free(&call->settings.views);
     arena_free(&call->arena);
 }
