@@ -112,7 +112,8 @@ static bool add_edited_config(struct export *export, const char *text)
     const struct model *model = export->source;
     const char *dtype = changed_dtype(export->model, export->conversion != NULL);
     struct error ignored;
-    if (!(dtype || model->scaled_count) ||
+    text = model->config ? model->config : text;
+    if (!(dtype || model->scaled_count || model->config) ||
         !value_is_dict(value_parse_json(export->values, text, strlen(text), CONFIG, &ignored)))
         return false;
     if (model->scaled_count && model->quantized_count)
@@ -255,7 +256,9 @@ enum hf_library hf_add_assets(struct export *export)
 {
     enum hf_library library = HF_TRANSFORMERS;
     const char *given = export->options->hf_assets;
-    if (!(given ? add_from(export, given, "", &library) : add_from_checkpoint(export, &library)))
+    if (given ? add_from(export, given, "", &library) : add_from_checkpoint(export, &library))
+        return library;
+    if (!export->source->config || !add_edited_config(export, export->source->config))
         export_note(
             export,
             "has no config.json, which from_pretrained needs; name a folder that has the model's with --hf-assets");

@@ -128,6 +128,10 @@ void model_drop(const struct model *held)
     pool_drop(model->groups.pool);
     pool_drop(model->names->pool);
     free(model->exemplars);
+    if (model->saved == model)
+        pool_drop(model->storage);
+    else if (model->storage)
+        model_drop(model->saved);
     free(model);
 }
 
@@ -145,6 +149,8 @@ void builder_begin(struct builder *builder, const struct model *base)
     }
     pool_hold(model->groups.pool);
     pool_hold(model->names->pool);
+    if (model->storage)
+        model_hold(model->saved);
     *builder = (struct builder){.model = model, .base = base, .pool = pool_new()};
     builder->arena = &builder->pool->arena;
 }
@@ -208,10 +214,10 @@ static void count_entry(struct model *model, const struct entry *entry, size_t s
     model->weight_count += entry->role == ROLE_MODEL ? sign : 0;
     model->state_count += entry->role == ROLE_STATE ? sign : 0;
     model->master_count += text_is(entry->state, MASTER) ? sign : 0;
-    model->change_count +=
-        entry->changed_ns && !(entry->is_master && model_param_at(model->saved, entry->number)->weight->is_master)
-            ? sign
-            : 0;
+    const struct param *saved =
+        entry->is_master && model->saved != model ? model_param_at(model->saved, entry->number) : NULL;
+    bool is_saved_as_master = entry->is_master && (!saved || saved->weight->is_master);
+    model->change_count += entry->changed_ns && !is_saved_as_master ? sign : 0;
     model->patched_count += entry->origin == ORIGIN_WRITTEN || entry->origin == ORIGIN_PARTIAL ? sign : 0;
 }
 

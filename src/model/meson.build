@@ -14,6 +14,7 @@ core_sources += files(
   'pool.c',
   'priming.c',
   'quantized.c',
+  'remake.c',
   'states.c',
   'steps.c',
   'trained_form.c',

@@ -67,6 +67,8 @@ struct model {
     atomic_size_t references;
     const struct provenance *from;
     const struct model *saved; /* the model before any edit; it outlives this one */
+    struct pool *storage;      /* set if `saved` was remade (remake.h); each model that is made from it then holds it */
+    const char *config;        /* the text of its config.json, where that is not the file beside the checkpoint */
     struct pages params, extras;
     struct groups groups;
     struct value module_metadata; /* the `_metadata` of the model's state dict, keyed by the modules' FQNs */

@@ -332,7 +332,7 @@ void builder_plan_missing(struct builder *builder, bool of_all)
         return;
     }
     evidence_gather(model);
-    if (builder->base == model->saved)
+    if (builder->base == model->saved && !model->storage)
         builder_find_lost_states(builder);
     model_each_param (param, model)
         list_missing(builder, param);
