@@ -1,6 +1,9 @@
 core_sources = []
 program_sources = []
 
+# It is used as custom_target(input: FILES, output: 'NAME.c', command: [embed, 'SYMBOL', '@OUTPUT@', '@INPUT@']).
+embed = find_program('base/embed.py')
+
 # A folder uses only those before it.
 subdir('base')
 subdir('store')
