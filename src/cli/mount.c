@@ -36,10 +36,14 @@ static int check_not_covered(const char *needed, const char *point, struct error
 }
 
 /* A daemon that read anything through its own mount would wait for itself. */
-static int check_apart(const struct tree *tree, const char *point, struct error *err)
+static int check_apart(struct tree *tree, const char *point, struct error *err)
 {
     if (tree_is_run(tree) && path_is_within(point, tree_path(tree)))
         return fail(err, EINVAL, "%s: is inside the run folder; choose a mount point outside it", point);
+    if (tree->saves && path_is_within(point, tree->saves->path)) {
+        say("%s: is inside the folder of saves, so the mount has no steps/", point);
+        tree_hide_saves(tree);
+    }
     struct arena arena = {0};
     strings others = {0}, sources = {0};
     tree_other_paths(tree, &arena, &others);

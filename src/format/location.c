@@ -115,6 +115,7 @@ static int locate(struct location *location, const char *path, int depth, struct
     *location = (struct location){.root = path_resolve(folder),
                                   .only = is_folder || (!cause && stands_for_folder(name)) ? NULL : xstrdup(name),
                                   .siblings = json_array()};
+    location->folder = xstrdup(location->root);
     free(folder);
     if (cause == ENOENT && (lstat(path, &status) == 0 || run_has_units(location->root, name)))
         return 0; /* It is a step of several files, or a dangling link of which the reader will say more. */
@@ -154,6 +155,7 @@ void location_init_files(const struct location *location, struct fileset *files)
 void location_free(struct location *location)
 {
     free(location->root);
+    free(location->folder);
     free(location->only);
     json_decref(location->siblings);
     *location = (struct location){0};

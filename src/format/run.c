@@ -224,11 +224,65 @@ void run_list(const char *root, struct arena *arena, strings *names)
     run_drop(run);
 }
 
+bool run_names_alike(const char *a, const char *b)
+{
+    static const char digits[] = "0123456789";
+    for (;; a++, b++) {
+        size_t ours = strspn(a, digits), theirs = strspn(b, digits);
+        a += ours;
+        b += theirs;
+        if (*a != *b || !ours != !theirs)
+            return false;
+        if (!*a)
+            return true;
+    }
+}
+
+static bool holds_part_of_checkpoint(const struct run *run, const char *step)
+{
+    struct location location;
+    struct error ignored;
+    char *path = xformat("%s/%s", run->files.root, step);
+    bool holds = location_find(&location, path, &ignored) == 0;
+    location_free(&location);
+    free(path);
+    return holds;
+}
+
+void run_list_unfinished(const char *root, struct arena *arena, strings *names)
+{
+    struct run *run = run_get(root);
+    strings finished = {0}, others = {0};
+    vec_each (step, &run->steps) {
+        strings *list = is_finished_step(run, *step) ? &finished : &others;
+        vec_push(list, *step);
+    }
+    vec_each (other, &others) {
+        bool is_step = holds_part_of_checkpoint(run, *other);
+        for (size_t i = 0; !is_step && i < finished.count; i++)
+            is_step = run_names_alike(*other, finished.at[i]);
+        if (is_step)
+            vec_push(names, arena_strdup(arena, *other));
+    }
+    vec_free(&finished);
+    vec_free(&others);
+    run_drop(run);
+}
+
 bool run_has(const char *root, const char *name)
 {
     struct run *run = run_get(root);
     bool has = map_get(&run->is_step, name) && is_finished_step(run, name);
     run_drop(run);
+    return has;
+}
+
+bool run_has_folder(const char *root, const char *name)
+{
+    struct stat status;
+    char *path = xformat("%s/%s", root, name);
+    bool has = stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+    free(path);
     return has;
 }
 

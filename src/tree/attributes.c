@@ -72,6 +72,11 @@ void node_side_files(const struct node *node, struct arena *arena, strings *path
         add_sources(node->tree->settings->exports.like, arena, paths);
 }
 
+bool node_is_in_steps(const struct node *node)
+{
+    return node->step != node->tree->top;
+}
+
 uint64_t node_checkpoint_serial(const struct node *node)
 {
     return node->subtree ? node->subtree->checkpoint->serial : 0;

@@ -24,6 +24,8 @@ void node_sources(const struct node *node, struct arena *arena, strings *paths);
 /* Appends the absolute paths of the files that an export reads besides those of tree_sources, such as a tokenizer.
  * The export's folder and all of its files give the same list. Any other node gives none. */
 void node_side_files(const struct node *node, struct arena *arena, strings *paths);
+/* Whether it is a step of a run or lies in one, or is steps/ itself. tree_sources knows nothing of these. */
+bool node_is_in_steps(const struct node *node);
 /* A number that differs for each opening of a checkpoint, or 0 for a node that lies in none. */
 uint64_t node_checkpoint_serial(const struct node *node);
 /* Whether the name keeps its meaning, and a file its bytes, under every write that these settings allow. That is so

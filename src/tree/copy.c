@@ -382,6 +382,8 @@ static int check_outside(const struct node *node, const char *destination, struc
     struct node step = {0};
     struct error ignored;
     bool is_inside = node->subtree && path_is_within(destination, node_model(node)->from->path);
+    if (node->tree->saves && node->step != node->tree->top)
+        is_inside |= path_is_within(destination, node->tree->saves->path);
     for (const char *end = below; !is_inside && end && node->tree->top->is_run && (end = strchr(end + 1, '/'));) {
         char *path = xstrndup(below, (size_t)(end - below));
         is_inside = tree_resolve(node->tree, path, 0, &step, &ignored) == 0 && !step_is_run(step.step);

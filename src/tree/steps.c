@@ -7,14 +7,31 @@
 #define TRUSTED_NS 1000000000LL
 enum { MOST_OPEN = 32 };
 
+static struct step *step_new(const char *path)
+{
+    struct step *step = xcalloc(1, sizeof *step);
+    step->path = xstrdup(path);
+    lock_init(&step->lock, LOCK_STEP);
+    return step;
+}
+
+static void step_free(struct step *step)
+{
+    if (!step)
+        return;
+    checkpoint_close(step->checkpoint);
+    lock_destroy(&step->lock);
+    free(step->path);
+    free(step);
+}
+
+/* The top is not among these steps, so that it is never closed, even if steps/ has the same checkpoint. */
 static struct step *step_at(struct tree *tree, const char *path)
 {
     lock_take(&tree->lock);
     struct step *step = map_get(&tree->by_path, path);
     if (!step) {
-        step = xcalloc(1, sizeof *step);
-        step->path = xstrdup(path);
-        lock_init(&step->lock, LOCK_STEP);
+        step = step_new(path);
         map_put(&tree->by_path, step->path, step);
         vec_push(&tree->steps, step);
     }
@@ -29,8 +46,12 @@ struct tree *tree_open(const char *path, const struct settings *settings, struct
     tree->settings = settings;
     lock_init(&tree->lock, LOCK_STEPS);
     int rc = location_find(&location, path, err);
+    if (json_array_size(location.siblings)) {
+        tree->saves = step_new(location.folder);
+        tree->saves->is_run = true;
+    }
     char *resolved = location_path(&location);
-    tree->top = step_at(tree, resolved);
+    tree->top = step_new(resolved);
     tree->top->is_run = location.is_run;
     if (rc == 0 && !location.is_run && !(tree->top->checkpoint = checkpoint_open(&location, settings, err)))
         rc = -1;
@@ -45,16 +66,36 @@ void tree_free(struct tree *tree)
 {
     if (!tree)
         return;
-    vec_each (step, &tree->steps) {
-        checkpoint_close((*step)->checkpoint);
-        lock_destroy(&(*step)->lock);
-        free((*step)->path);
-        free(*step);
-    }
+    vec_each (step, &tree->steps)
+        step_free(*step);
+    step_free(tree->top);
+    step_free(tree->saves);
     vec_free(&tree->steps);
     map_free(&tree->by_path);
     lock_destroy(&tree->lock);
     free(tree);
+}
+
+void tree_hide_saves(struct tree *tree)
+{
+    step_free(tree->saves);
+    tree->saves = NULL;
+}
+
+/* The files at the top of a folder of saves are the checkpoint itself, and none of its steps. */
+static bool may_be_step(const struct tree *tree, const struct step *run, const char *name)
+{
+    return run != tree->saves || run_has_folder(run->path, name);
+}
+
+void step_list(const struct tree *tree, const struct step *run, struct arena *arena, strings *names)
+{
+    strings all = {0};
+    run_list(run->path, arena, &all);
+    vec_each (name, &all)
+        if (may_be_step(tree, run, *name))
+            vec_push(names, *name);
+    vec_free(&all);
 }
 
 static void close_step(struct step *step)
@@ -83,7 +124,7 @@ struct step *step_child(struct tree *tree, struct step *run, const char *name)
     lock_take(&tree->lock);
     struct step *step = map_get(&tree->by_path, path);
     lock_release(&tree->lock);
-    if (!step && run_has(run->path, name))
+    if (!step && may_be_step(tree, run, name) && run_has(run->path, name))
         step = step_at(tree, path);
     free(path);
     if (!step)

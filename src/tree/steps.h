@@ -18,6 +18,8 @@ struct step {
 struct tree {
     const struct settings *settings;
     struct step *top;
+    /* What steps/ shows: the folder that the user gave, if it is one checkpoint and has others in its sub-folders. */
+    struct step *saves;
 
     struct lock lock;
     struct map by_path;
@@ -27,7 +29,11 @@ struct tree {
 /* A single checkpoint is opened now, so that what is wrong with it shows now. NULL on failure. */
 struct tree *tree_open(const char *path, const struct settings *settings, struct error *err);
 void tree_free(struct tree *tree);
+/* Takes steps/ out of a tree that no other thread uses yet. */
+void tree_hide_saves(struct tree *tree);
 
+/* Appends the names of a run's finished steps, which go into the arena. */
+void step_list(const struct tree *tree, const struct step *run, struct arena *arena, strings *names);
 /* NULL if the run has no such finished step. */
 struct step *step_child(struct tree *tree, struct step *run, const char *name);
 bool step_is_run(struct step *step);

@@ -17,7 +17,8 @@ enum {
     IN_RANK = 4,
     IN_SAVED_RANK = 8,
     IN_WHOLE = IN_CHECKPOINT | IN_VIEW,
-    IN_ALL = 15
+    IN_ALL = 15,
+    IN_SAVES = 16, /* the top of a checkpoint that has others in its sub-folders */
 };
 
 /* The fixed names of a root. A link's target is not listed, so that a recursive copy meets each tensor once. */
@@ -39,6 +40,8 @@ static const struct fixed_name {
     {".views", NODE_FOLDER, KIND_VIEWS, IN_CHECKPOINT},
     {"export", NODE_LINK, KIND_LINK, IN_WHOLE, ".export"},
     {".export", NODE_FOLDER, KIND_EXPORTS, IN_WHOLE},
+    {"steps", NODE_LINK, KIND_LINK, IN_SAVES, ".steps"},
+    {".steps", NODE_FOLDER, KIND_STEP, IN_SAVES},
 };
 
 struct node node_copy(const struct node *node)
@@ -286,6 +289,8 @@ static bool has_fixed_name(const struct node *root, const struct fixed_name *fix
     unsigned kind = root->rank == WHOLE_VIEW ? (*root->subtree->name ? IN_VIEW : IN_CHECKPOINT)
                     : is_in_saved_rank(root) ? IN_SAVED_RANK
                                              : IN_RANK;
+    if (kind == IN_CHECKPOINT && root->step == root->tree->top && root->tree->saves)
+        kind |= IN_SAVES;
     return fixed->roots & kind &&
            (fixed->kind != KIND_EXTRAS || has_extras_folder(root, &model_extras(node_model(root))->root));
 }
@@ -303,6 +308,10 @@ static int child_of_root(const struct node *root, const char *name, unsigned fla
             continue;
         if (fixed->target && flags & RESOLVE_FOLLOW)
             return child_of_root(root, fixed->target, flags, child, err);
+        if (fixed->kind == KIND_STEP) {
+            *child = step_node(root->tree, root->tree->saves);
+            return 0;
+        }
         struct node node = node_in(root, fixed->type, fixed->kind);
         node.text = fixed->target;
         node.place = fixed->kind == KIND_EXTRAS ? &model_extras(node_model(root))->root : NULL;
@@ -437,7 +446,7 @@ static int child_step(const struct node *run, const char *name, unsigned flags, 
 static void list_steps(struct listing_of *listing)
 {
     strings names = {0};
-    run_list(listing->folder->step->path, listing->arena, &names);
+    step_list(listing->folder->tree, listing->folder->step, listing->arena, &names);
     add_folders(listing, &names);
 }
 

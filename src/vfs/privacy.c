@@ -67,6 +67,8 @@ mode_t privacy_mask(struct privacy *privacy, double *seconds)
 
 mode_t privacy_export_mask(const struct privacy *privacy, const struct node *node)
 {
+    if (node_is_in_steps(node) && node->type != NODE_LINK)
+        return S_IRWXU;
     if (!privacy->is_shared || !node_is_export(node))
         return ACCESSPERMS;
     struct arena arena = {0};

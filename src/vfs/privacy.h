@@ -12,5 +12,6 @@ void privacy_free(struct privacy *privacy);
 /* The permission bits that any file may show. It lowers `seconds` to the time for which the answer may be cached. A bit
  * that has been taken away does not come back during the mount. It never runs out of memory. */
 mode_t privacy_mask(struct privacy *privacy, double *seconds);
-/* The bits that the side files of an export leave, to be combined with those. */
+/* The bits that the side files of an export leave, to be combined with those. Steps are private, since a later one may
+ * have any mode. */
 mode_t privacy_export_mask(const struct privacy *privacy, const struct node *node);
