@@ -28,15 +28,15 @@ enum lock_rank {
     LOCK_FINDINGS,   /* What an audit has found so far. */
     LOCK_METER,      /* The progress line of a command. */
 
-    LOCK_UNPACK_APPEND, /* The end of the scratch file of decompressed data. */
-    LOCK_UNPACK_CACHE,  /* The table of what that file holds. */
-    LOCK_RUNS,          /* The cache of what run folders hold. */
-    LOCK_PROBLEMS,      /* A list of problems. */
-    LOCK_DESCRIPTORS,   /* The cache of open files. */
-    LOCK_WATCHES,       /* The watches for writes to files. */
-    LOCK_SLABS,         /* The spare read buffers. */
-    LOCK_LOOP,          /* One parallel_for. */
-    LOCK_POOL,          /* The queue of the thread pool. */
+    LOCK_SPILL,        /* The end of the temporary file of decompressed data. */
+    LOCK_UNPACK_CACHE, /* The cache of decompressed data. */
+    LOCK_RUNS,         /* The cache of what run folders hold. */
+    LOCK_PROBLEMS,     /* A list of problems. */
+    LOCK_DESCRIPTORS,  /* The cache of open files. */
+    LOCK_WATCHES,      /* The watches for writes to files. */
+    LOCK_SLABS,        /* The spare read buffers. */
+    LOCK_LOOP,         /* One parallel_for. */
+    LOCK_POOL,         /* The queue of the thread pool. */
 };
 
 struct lock {

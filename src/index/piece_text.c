@@ -34,7 +34,9 @@ static void write_piece(struct buffer *out, const struct piece *piece, int ndim)
         write_numbers(out, (int64_t[]){piece->flat_start, piece->flat_count, piece->copy}, 3);
         if (file)
             write_numbers(out,
-                          (int64_t[]){(int64_t)source->skip, source->packing, (int64_t)source->most, source->fixes}, 4);
+                          (int64_t[]){(int64_t)source->skip, source->packing, (int64_t)source->most, source->fixes,
+                                      source->inner.offset, source->inner.length},
+                          6);
         if (file && source->strides)
             write_list(out, source->strides, ndim);
     }
@@ -88,6 +90,8 @@ void pieces_read(const char *text, struct tensor *tensor, size_t expected, const
         PACKING,
         MOST,
         FIXES,
+        INNER_OFFSET,
+        INNER_LENGTH,
         STRIDES,
         LONGEST = 2 + 3 * MAX_AXES + STRIDES
     };
@@ -105,6 +109,7 @@ void pieces_read(const char *text, struct tensor *tensor, size_t expected, const
                 (struct window){files->files.at[numbers[0]], (uint64_t)rest[OFFSET], (uint64_t)rest[LENGTH]};
             source.skip = (uint64_t)rest[SKIP];
             source.most = (uint64_t)rest[MOST];
+            source.inner = (struct inner_range){(uint32_t)rest[INNER_OFFSET], (uint32_t)rest[INNER_LENGTH]};
             source.strides = fields > STRIDES ? arena_copy(arena, rest + STRIDES, (size_t)ndim * sizeof *rest) : NULL;
         }
         struct box box = box_of(numbers + 2, numbers + 2 + ndim, ndim);

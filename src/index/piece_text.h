@@ -2,7 +2,7 @@
  * `shards` view can still open them with json_each. A piece is
  *
  *   [file, rank, [offsets], [sizes], offset, length, kind, flat_start, flat_count, copy, skip, packing, most, fixes,
- * [strides]]
+ *    inner offset, inner length, [strides]]
  *
  * and ends after `kind` where the rest have their usual values. A constant has no file, and its bytes in offset and
  * length. */

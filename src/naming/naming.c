@@ -46,8 +46,8 @@ const char *storage_identity(struct arena *arena, const struct tensor *tensor)
     if (!tensor->pieces.count || piece->source.kind != SOURCE_WINDOW || piece_count(piece, tensor->shape.ndim) == 0)
         return NULL;
     const struct source *source = &piece->source;
-    return arena_format(arena, "%zu %" PRIu64 " %" PRIu64 " %d %d %s %s", source->window.file->number,
-                        source->window.offset, source->skip, tensor->dtype, source->fixes,
+    return arena_format(arena, "%zu %" PRIu64 " %" PRIu32 " %" PRIu64 " %d %d %s %s", source->window.file->number,
+                        source->window.offset, source->inner.offset, source->skip, tensor->dtype, source->fixes,
                         shape_text(&tensor->shape).text,
                         ints_text(source->strides, source->strides ? tensor->shape.ndim : 0).text);
 }

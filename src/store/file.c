@@ -196,6 +196,9 @@ int file_unpin(struct file *file, int rc, struct error *err)
 int file_read_pinned(struct file *file, uint64_t offset, struct iovec *vectors, int count, struct error *err)
 {
     int fd = file->adopted ? file->fd : file->descriptor.fd;
+    for (; file->stream && count > 0; offset += vectors->iov_len, vectors++, count--)
+        if (file->read_stream(file, offset, vectors->iov_base, vectors->iov_len, err) < 0)
+            return -1;
     while (count > 0 && vectors->iov_len > 0) {
         int64_t started = monotonic_ns();
         ssize_t got = count == 1 ? pread(fd, vectors->iov_base, vectors->iov_len, (off_t)offset)

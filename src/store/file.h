@@ -34,13 +34,16 @@ struct file {
     size_t number;    /* Its position in a fileset. */
     uint64_t serial;  /* No other file of this process ever has the same. */
     bool vital;       /* It holds weights or states, or describes them. */
-    bool unpacked;    /* It stands for bytes that were decompressed. */
     struct stamp stamp;
     _Atomic(char *) fault; /* Why nothing in it can be used, or NULL while it is sound. */
     atomic_bool faltered;  /* The system has refused an open or a read, which may not happen again. */
 
     bool adopted; /* Its descriptor is the caller's, and is `fd`. */
     int fd;
+
+    /* These are set if it stands for what compressed data unpacks to. It is then adopted, and has no descriptor. */
+    struct stream *stream;
+    int (*read_stream)(struct file *file, uint64_t offset, void *bytes, size_t length, struct error *err);
 
     /* The rest is private to file.c. */
     struct descriptor descriptor;

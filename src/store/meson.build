@@ -1,9 +1,11 @@
 core_sources += files(
+  'decoder.c',
   'descriptors.c',
   'disk.c',
   'file.c',
   'fileset.c',
   'permissions.c',
+  'spill.c',
   'storage.c',
   'unpack.c',
   'watch.c',

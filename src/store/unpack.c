@@ -1,237 +1,347 @@
+/* The cache holds blocks of plain bytes, and the decoders of streams that have been read part of the way. One lock
+ * guards it all, and is never held while data is decoded or copied. A stream has one decoder, which belongs to the
+ * thread that has made the stream busy. */
 #include "store/unpack.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/queue.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
-#include <zlib.h>
-#include <zstd.h>
-#include <zstd_errors.h>
 
 #include "base/checked.h"
 #include "base/limits.h"
 #include "base/lock.h"
 #include "base/map.h"
-#include "store/disk.h"
+#include "store/spill.h"
 
-enum { BLOCK_BYTES = 128 << 10, PAGE_BYTES = 4096, MOST_ENTRIES = 16384 };
+#define BLOCK_BYTES (128 * KiB)
+/* Blocks may take this much, and so much more for each thread. */
+#define CACHE_BYTES (20 * MiB)
+#define CACHE_BYTES_A_THREAD (4 * MiB)
+/* A tensor that is cut into columns needs a decoder for each, of about a megabyte. */
+#define DECODER_BYTES (256 * MiB)
+/* A chunk up to this size is smaller than its decoder, so it is unpacked at once. */
+#define SMALL_CHUNK_BYTES MiB
+#define UNKNOWN_LENGTH UINT64_MAX
 
-struct unpacked {
-    struct file file; /* It is first, so that a window leads back here. Messages show the source's name. */
-    char key[96];
-    struct window window;
-    int holders;
-    TAILQ_ENTRY(unpacked) link;
+enum { MOST_STREAMS = 8192, MOST_PASSES = 3, KEY_BYTES = 96 };
+
+struct block {
+    struct stream *stream;
+    size_t number, length;
+    int readers;
+    TAILQ_ENTRY(block) link;
+    char bytes[];
 };
 
+struct stream {
+    struct file *file; /* It stands for the plain bytes. Messages show the source's name. */
+    char key[KEY_BYTES];
+    struct packed packed; /* Its file is sure to exist only while the stream has holders. */
+    struct window outer;  /* The window that an inner range lies in, which this stream holds. */
+    uint64_t length;
+    int holders, passes;
+    bool is_busy;
+    pthread_cond_t is_free;
+    struct decoder *decoder;
+    VEC(struct block *) blocks; /* by their numbers; NULL where one has been dropped */
+    struct window spilt;        /* Once this has a file, it serves all reads. */
+    TAILQ_ENTRY(stream) link, parked_link;
+};
+
+/* In each list, the least recently used is first. */
 static struct {
-    struct lock lock;     /* It guards the table and the list. */
-    struct lock appender; /* It guards the end of the file, since a zstd frame does not say how long it will be. */
+    struct lock lock;
     struct map by_key;
-    TAILQ_HEAD(, unpacked) by_use; /* The least recently used is first. */
-    int fd;
-    uint64_t end, held, most;
-} spill = {
+    TAILQ_HEAD(, stream) streams, parked; /* The parked streams have a decoder and are not busy. */
+    TAILQ_HEAD(, block) blocks;
+    uint64_t block_bytes, most_block_bytes, decoder_bytes;
+    _Atomic uint64_t unpacked, spilt;
+} cache = {
     .lock = LOCK_INITIALIZER(LOCK_UNPACK_CACHE),
-    .appender = LOCK_INITIALIZER(LOCK_UNPACK_APPEND),
-    .by_use = TAILQ_HEAD_INITIALIZER(spill.by_use),
-    .fd = -1,
+    .streams = TAILQ_HEAD_INITIALIZER(cache.streams),
+    .parked = TAILQ_HEAD_INITIALIZER(cache.parked),
+    .blocks = TAILQ_HEAD_INITIALIZER(cache.blocks),
 };
 
-struct decoder {
-    z_stream deflate;
-    ZSTD_DStream *zstd;
-    uint64_t latin1_left; /* The input that PACKING_LATIN1 has still to decode. */
-    uint8_t latin1_lead;  /* The first byte of a character whose second has not come yet. */
-    bool is_latin1;
-};
-
-static int decode_latin1(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuffer *out)
+static void drop_block(struct block *block)
 {
-    const uint8_t *from = in->src;
-    uint8_t *to = out->dst, lead = decoder->latin1_lead;
-    size_t count = 0;
-    for (size_t i = in->pos, end = in->size; i < end; i++) {
-        uint8_t byte = from[i];
-        bool leads = byte >> 1 == 0xc2 >> 1;
-        if (lead ? byte >> 6 != 2 : byte >= 0x80 && !leads)
-            return -1;
-        to[count] = (uint8_t)(lead ? lead << 6 | (byte & 0x3f) : byte);
-        count += !leads;
-        lead = leads ? byte : 0;
+    TAILQ_REMOVE(&cache.blocks, block, link);
+    cache.block_bytes -= sizeof *block + block->length;
+    block->stream->blocks.at[block->number] = NULL;
+    free(block);
+}
+
+static struct block *cached_block(const struct stream *stream, size_t number)
+{
+    return number < stream->blocks.count ? stream->blocks.at[number] : NULL;
+}
+
+static void keep_block(struct block *fresh)
+{
+    for (struct block *old = TAILQ_FIRST(&cache.blocks), *next; old && cache.block_bytes > cache.most_block_bytes;
+         old = next) {
+        next = TAILQ_NEXT(old, link);
+        if (!old->readers)
+            drop_block(old);
     }
-    decoder->latin1_left -= in->size - in->pos;
-    decoder->latin1_lead = lead;
-    in->pos = in->size;
-    out->pos = count;
-    return decoder->latin1_left == 0 && !lead;
-}
-
-/* 1 at the end of the stream, 0 if there is more, negative for damage. */
-static int decode(struct decoder *decoder, ZSTD_inBuffer *in, ZSTD_outBuffer *out)
-{
-    if (decoder->is_latin1)
-        return decode_latin1(decoder, in, out);
-    if (decoder->zstd) {
-        size_t hint = ZSTD_decompressStream(decoder->zstd, out, in);
-        if (ZSTD_getErrorCode(hint) == ZSTD_error_memory_allocation)
-            out_of_memory();
-        return ZSTD_isError(hint) ? -1 : hint == 0;
+    while (fresh->number >= fresh->stream->blocks.count)
+        vec_push(&fresh->stream->blocks, NULL);
+    if (cached_block(fresh->stream, fresh->number)) {
+        free(fresh);
+        return;
     }
-    z_stream *stream = &decoder->deflate;
-    stream->next_in = (Bytef *)in->src + in->pos;
-    stream->avail_in = (uInt)(in->size - in->pos);
-    stream->next_out = out->dst;
-    stream->avail_out = (uInt)out->size;
-    int rc = inflate(stream, Z_NO_FLUSH);
-    if (rc == Z_MEM_ERROR)
-        out_of_memory();
-    in->pos = in->size - stream->avail_in;
-    out->pos = out->size - stream->avail_out;
-    return rc == Z_STREAM_END ? 1 : rc == Z_OK || rc == Z_BUF_ERROR ? 0 : -1;
+    fresh->stream->blocks.at[fresh->number] = fresh;
+    TAILQ_INSERT_TAIL(&cache.blocks, fresh, link);
+    cache.block_bytes += sizeof *fresh + fresh->length;
 }
 
-static int append_decoded(struct decoder *decoder, const struct packed *packed, char *blocks, uint64_t *length,
-                          struct error *err)
+static struct decoder *unpark(struct stream *stream)
 {
-    const char *name = packed->window.file->name;
-    ZSTD_inBuffer in = {blocks, 0, 0};
-    for (uint64_t fetched = 0;;) {
-        if (in.pos == in.size) {
-            in = (ZSTD_inBuffer){blocks, min_u64(BLOCK_BYTES, packed->window.length - fetched), 0};
-            if (window_read(packed->window, fetched, blocks, in.size, err) < 0)
-                return -1;
-            fetched += in.size;
-        }
-        ZSTD_outBuffer out = {blocks + BLOCK_BYTES, BLOCK_BYTES, 0};
-        int state = decode(decoder, &in, &out);
-        if (state < 0 || (state == 0 && in.size == 0 && out.pos == 0))
-            return fail_file(err, EIO, name, "the compressed data at byte %" PRIu64 " is damaged",
-                             packed->window.offset);
-        if (out.pos > packed->most - *length)
-            return fail_file(err, EIO, name, "the data at byte %" PRIu64 " unpacks past its limit of %" PRIu64 " bytes",
-                             packed->window.offset, packed->most);
-        if (disk_write(spill.fd, out.dst, out.pos, (int64_t)(spill.end + *length),
-                       "unpacked data (set TMPDIR to a folder with room)", err) < 0)
-            return -1;
-        *length += out.pos;
-        if (state == 1 && (!decoder->zstd || (in.pos == in.size && fetched == packed->window.length)))
-            return 0;
+    struct decoder *decoder = stream->decoder;
+    if (decoder) {
+        TAILQ_REMOVE(&cache.parked, stream, parked_link);
+        cache.decoder_bytes -= decoder_memory(decoder);
+        stream->decoder = NULL;
     }
+    return decoder;
 }
 
-static int open_spill(struct error *err)
+static void park(struct stream *stream, struct decoder *decoder)
 {
-    const char *folder = getenv("TMPDIR");
-    if (!folder || !*folder)
-        folder = access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp"; /* /tmp is often memory */
-    spill.fd = disk_open_scratch(folder, err);
-    struct statvfs disk;
-    spill.most = fstatvfs(spill.fd, &disk) == 0 ? min_u64(disk.f_bavail / 2 * disk.f_frsize, 16 * GiB) : GiB;
-    return spill.fd < 0 ? -1 : 0;
+    while (cache.decoder_bytes > DECODER_BYTES)
+        decoder_free(unpark(TAILQ_FIRST(&cache.parked)));
+    stream->decoder = decoder;
+    TAILQ_INSERT_TAIL(&cache.parked, stream, parked_link);
+    cache.decoder_bytes += decoder_memory(decoder);
 }
 
-static void give_back(uint64_t offset, uint64_t length)
+static void drop_stream(struct stream *stream)
 {
-    (void)fallocate(spill.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length);
+    TAILQ_REMOVE(&cache.streams, stream, link);
+    map_remove(&cache.by_key, stream->key);
+    decoder_free(unpark(stream));
+    vec_each (block, &stream->blocks)
+        if (*block)
+            drop_block(*block);
+    if (stream->spilt.file)
+        spill_drop(stream->spilt);
+    if (stream->outer.file)
+        stream->outer.file->stream->holders--;
+    vec_free(&stream->blocks);
+    pthread_cond_destroy(&stream->is_free);
+    file_free(stream->file);
+    free(stream);
 }
 
-static void insert(struct unpacked *fresh)
+static void drop_old_streams(void)
 {
-    lock_take(&spill.lock);
-    map_put(&spill.by_key, fresh->key, fresh);
-    TAILQ_INSERT_TAIL(&spill.by_use, fresh, link);
-    fresh->holders = 1;
-    spill.held += fresh->window.length;
-    for (struct unpacked *entry = TAILQ_FIRST(&spill.by_use), *next; entry; entry = next) {
-        if (spill.held <= spill.most && spill.by_key.count <= MOST_ENTRIES)
+    for (struct stream *old = TAILQ_FIRST(&cache.streams), *next; old; old = next) {
+        bool is_crowded = cache.by_key.count > MOST_STREAMS;
+        if (!is_crowded && !spill_is_full())
             break;
-        next = TAILQ_NEXT(entry, link);
-        if (entry->holders)
-            continue;
-        TAILQ_REMOVE(&spill.by_use, entry, link);
-        map_remove(&spill.by_key, entry->key);
-        spill.held -= entry->window.length;
-        give_back(entry->window.offset, entry->window.length);
-        free(entry->file.path);
-        free(entry);
+        next = TAILQ_NEXT(old, link);
+        if (!old->holders && (is_crowded || old->spilt.file))
+            drop_stream(old);
     }
-    lock_release(&spill.lock);
 }
 
-static struct unpacked *append(const struct packed *packed, const char key[96], struct error *err)
+/* What a busy stream's thread does without the lock. */
+struct turn {
+    struct stream *stream;
+    struct decoder *decoder;
+    bool spills;
+    struct window spilt;
+    struct block *block;
+};
+
+static int take_turn(void *context, struct error *err)
 {
-    if (spill.fd < 0 && open_spill(err) < 0)
-        return NULL;
-    struct decoder decoder = {.is_latin1 = packed->packing == PACKING_LATIN1, .latin1_left = packed->window.length};
-    if (packed->packing == PACKING_ZSTD ? !(decoder.zstd = ZSTD_createDStream())
-                                        : inflateInit2(&decoder.deflate, -MAX_WBITS) != Z_OK)
+    struct turn *turn = context;
+    const struct packed *packed = &turn->stream->packed;
+    if (!turn->decoder)
+        turn->decoder = decoder_new(packed);
+    if (turn->spills)
+        return spill_write(turn->decoder, turn->stream->length, &turn->spilt, err);
+    uint64_t position = decoder_position(turn->decoder);
+    size_t capacity = min_u64(BLOCK_BYTES, packed->most - position);
+    turn->block = xmalloc(sizeof *turn->block + capacity);
+    *turn->block = (struct block){.stream = turn->stream, .number = position / BLOCK_BYTES};
+    int rc = decoder_read(turn->decoder, turn->block->bytes, capacity, &turn->block->length, err);
+    if (rc == 0 && turn->block->length < capacity)
+        turn->block = xrealloc(turn->block, 1, sizeof *turn->block + turn->block->length);
+    return rc;
+}
+
+static void end_turn(struct turn *turn)
+{
+    struct stream *stream = turn->stream;
+    uint64_t position = decoder_position(turn->decoder);
+    if (decoder_has_ended(turn->decoder)) {
+        stream->length = position;
+        decoder_free(turn->decoder);
+    } else {
+        park(stream, turn->decoder);
+    }
+    cache.unpacked += turn->spills ? position : turn->block->length;
+    if (turn->spills) {
+        cache.spilt += position;
+        stream->spilt = turn->spilt;
+        drop_old_streams();
+    } else {
+        keep_block(turn->block);
+    }
+}
+
+/* Takes one step towards a block that is not cached. It is called with the lock, and gives that up meanwhile. */
+static int advance(struct stream *stream, size_t wanted, struct error *err)
+{
+    if (stream->is_busy) {
+        lock_wait(&cache.lock, &stream->is_free);
+        return 0;
+    }
+    if (file_check(stream->file, err) < 0)
+        return -1;
+    struct turn turn = {.stream = stream, .decoder = unpark(stream)};
+    if (turn.decoder && decoder_position(turn.decoder) / BLOCK_BYTES > wanted) {
+        decoder_free(turn.decoder);
+        turn.decoder = NULL;
+    }
+    turn.spills = !turn.decoder && stream->passes >= MOST_PASSES && stream->length != UNKNOWN_LENGTH;
+    stream->passes += !turn.decoder && !turn.spills;
+    stream->is_busy = true;
+    lock_release(&cache.lock);
+    int rc = memory_guard(take_turn, &turn, err);
+    lock_take(&cache.lock);
+    stream->is_busy = false;
+    pthread_cond_broadcast(&stream->is_free);
+    if (rc == 0) {
+        end_turn(&turn);
+        return 0;
+    }
+    decoder_free(turn.decoder);
+    free(turn.block);
+    if (rc == OUT_OF_MEMORY)
         out_of_memory();
-    char *blocks = xmalloc(2 * (size_t)BLOCK_BYTES);
-    uint64_t length = 0;
-    int rc = append_decoded(&decoder, packed, blocks, &length, err);
-    free(blocks);
-    ZSTD_freeDStream(decoder.zstd);
-    inflateEnd(&decoder.deflate);
-    if (rc < 0) {
-        give_back(spill.end, length + BLOCK_BYTES);
-        return NULL;
-    }
-    struct unpacked *entry = xcalloc(1, sizeof *entry);
-    memcpy(entry->key, key, sizeof entry->key);
-    entry->file.name = entry->file.path = xstrdup(packed->window.file->name);
-    entry->file.fd = spill.fd;
-    entry->file.adopted = entry->file.unpacked = true;
-    entry->window = (struct window){&entry->file, spill.end, length};
-    spill.end += (length / PAGE_BYTES + 1) * PAGE_BYTES;
-    insert(entry);
-    return entry;
+    if (rc == DECODER_DAMAGED) /* The blocks before the damage may be wrong too. */
+        file_condemn(stream->file, "%s", error_cause(err));
+    return -1;
 }
 
-static struct unpacked *find(const char *key)
+static int read_stream(struct file *file, uint64_t offset, void *bytes, size_t length, struct error *err)
 {
-    lock_take(&spill.lock);
-    struct unpacked *entry = map_get(&spill.by_key, key);
-    if (entry) {
-        TAILQ_REMOVE(&spill.by_use, entry, link);
-        TAILQ_INSERT_TAIL(&spill.by_use, entry, link);
-        entry->holders++;
+    struct stream *stream = file->stream;
+    char *to = bytes;
+    int rc = 0;
+    lock_take(&cache.lock);
+    if (!range_fits(offset, length, stream->length))
+        rc = fail_file(err, EIO, file->name, "is damaged: a record runs past the end of its compressed data");
+    while (rc == 0 && length && !stream->spilt.file) {
+        struct block *block = cached_block(stream, offset / BLOCK_BYTES);
+        if (!block) {
+            rc = advance(stream, offset / BLOCK_BYTES, err);
+            continue;
+        }
+        size_t within = offset % BLOCK_BYTES, count = min_u64(length, block->length - within);
+        TAILQ_REMOVE(&cache.blocks, block, link);
+        TAILQ_INSERT_TAIL(&cache.blocks, block, link);
+        block->readers++;
+        lock_release(&cache.lock);
+        to = mempcpy(to, block->bytes + within, count);
+        offset += count;
+        length -= count;
+        lock_take(&cache.lock);
+        block->readers--;
     }
-    lock_release(&spill.lock);
-    return entry;
+    lock_release(&cache.lock);
+    return rc == 0 && length ? window_read_afresh(stream->spilt, offset, to, length, err) : rc;
+}
+
+/* The caller holds the lock. */
+static struct stream *hold_stream(const struct packed *packed, struct window outer)
+{
+    char key[KEY_BYTES];
+    snprintf(key, sizeof key, "%" PRIx64 " %" PRIx64 " %" PRIx64 " %" PRIx64 " %d", packed->window.file->serial,
+             packed->window.offset, packed->window.length, packed->most, packed->packing);
+    struct stream *stream = map_get(&cache.by_key, key);
+    if (stream) {
+        TAILQ_REMOVE(&cache.streams, stream, link);
+    } else {
+        if (!cache.most_block_bytes)
+            cache.most_block_bytes = CACHE_BYTES + threads_count() * CACHE_BYTES_A_THREAD;
+        drop_old_streams();
+        stream = xmalloc(sizeof *stream);
+        *stream = (struct stream){.file = file_adopt(-1, packed->window.file->name),
+                                  .packed = *packed,
+                                  .outer = outer,
+                                  .length = UNKNOWN_LENGTH};
+        stream->file->stream = stream;
+        stream->file->read_stream = read_stream;
+        memcpy(stream->key, key, sizeof key);
+        pthread_cond_init(&stream->is_free, NULL);
+        map_put(&cache.by_key, stream->key, stream);
+        if (outer.file)
+            outer.file->stream->holders++;
+    }
+    TAILQ_INSERT_TAIL(&cache.streams, stream, link);
+    stream->holders++;
+    return stream;
+}
+
+static int acquire(const struct packed *packed, struct window outer, struct window *plain, struct error *err)
+{
+    if (file_check(packed->window.file, err) < 0)
+        return -1;
+    bool is_large = packed->packing == PACKING_ZSTD_CHUNK && packed->most > SMALL_CHUNK_BYTES;
+    int rc = 0;
+    lock_take(&cache.lock);
+    struct stream *stream = hold_stream(packed, outer);
+    if (is_large && stream->length == UNKNOWN_LENGTH) {
+        lock_release(&cache.lock);
+        bool is_lazy = zstd_lacks_checksum(packed->window);
+        lock_take(&cache.lock);
+        if (is_lazy && stream->length == UNKNOWN_LENGTH)
+            stream->length = packed->most;
+    }
+    while (rc == 0 && stream->length == UNKNOWN_LENGTH)
+        rc = advance(stream, SIZE_MAX, err);
+    if (rc == 0)
+        *plain = (struct window){.file = stream->file, .length = stream->length};
+    else
+        stream->holders--;
+    lock_release(&cache.lock);
+    return rc;
 }
 
 int unpack_acquire(const struct packed *packed, struct window *plain, struct error *err)
 {
-    const struct window *window = &packed->window;
-    *plain = *window;
+    struct window outer = {0};
+    *plain = packed->packing ? outer : packed->window;
     if (packed->packing == PACKING_NONE)
         return 0;
-    if (file_check(window->file, err) < 0)
+    if (!packed->inner.length)
+        return acquire(packed, outer, plain, err);
+    struct packed around = {.window = packed->window, .packing = PACKING_ZSTD, .most = MAX_UNPACKED_OTHER};
+    struct packed within = {.packing = packed->packing, .most = packed->most};
+    if (unpack_acquire(&around, &outer, err) < 0)
         return -1;
-    char key[96] = "";
-    snprintf(key, sizeof key, "%" PRIx64 " %" PRIx64 " %" PRIx64 " %d", window->file->serial, window->offset,
-             window->length, packed->packing);
-    struct unpacked *entry = find(key);
-    if (!entry) {
-        lock_take(&spill.appender);
-        entry = find(key);
-        if (!entry)
-            entry = append(packed, key, err);
-        lock_release(&spill.appender);
-    }
-    if (entry)
-        *plain = entry->window;
-    return entry ? 0 : -1;
+    int rc =
+        window_part(outer, packed->inner.offset, packed->inner.length, &within.window)
+            ? acquire(&within, outer, plain, err)
+            : fail_file(err, EIO, outer.file->name, "is damaged: a record runs past the end of its compressed data");
+    unpack_release(outer);
+    return rc;
 }
 
 void unpack_release(struct window plain)
 {
-    if (!plain.file || !plain.file->unpacked)
+    if (!plain.file || !plain.file->stream)
         return;
-    lock_take(&spill.lock);
-    ((struct unpacked *)plain.file)->holders--;
-    lock_release(&spill.lock);
+    lock_take(&cache.lock);
+    plain.file->stream->holders--;
+    lock_release(&cache.lock);
+}
+
+struct unpack_totals unpack_totals(void)
+{
+    return (struct unpack_totals){.unpacked = cache.unpacked, .spilt = cache.spilt};
 }

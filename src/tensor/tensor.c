@@ -41,6 +41,7 @@ struct source source_of_array(const struct array *array, struct arena *arena)
         .fixes = (uint8_t)array->fixes,
         .window = array->storage.window,
         .most = array->storage.packing ? array->storage.most : 0,
+        .inner = array->storage.inner,
         .skip = array->skip,
     };
     int64_t plain[MAX_AXES];
@@ -116,7 +117,8 @@ int piece_check(const struct piece *piece, const struct tensor *tensor, struct e
 
 struct packed source_packed(const struct source *source)
 {
-    return (struct packed){.window = source->window, .packing = source->packing, .most = source->most};
+    return (struct packed){
+        .window = source->window, .packing = source->packing, .most = source->most, .inner = source->inner};
 }
 
 struct located {

@@ -25,9 +25,10 @@ struct source {
     union {
         struct {
             struct window window;
-            uint64_t most;          /* what a packed window may unpack to */
-            uint64_t skip;          /* plain bytes before the first element */
-            const int64_t *strides; /* NULL for C order, which a flat range always has */
+            uint64_t most;            /* what a packed window may unpack to */
+            struct inner_range inner; /* as in struct packed */
+            uint64_t skip;            /* plain bytes before the first element */
+            const int64_t *strides;   /* NULL for C order, which a flat range always has */
         };
         uint8_t constant[MAX_ELEMENT_BYTES];
         struct tensor *tensor;

@@ -4,7 +4,7 @@ foreach name : [
   'architecture',
   'derive', 'patterns',
   'arrays', 'cast', 'gather', 'geometry', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
-  'text', 'threads', 'unwind', 'unfold', 'values', 'zip',
+  'text', 'threads', 'unwind', 'unfold', 'unpack', 'values', 'zip',
 ]
   program = executable('test-' + name, 'test_' + name + '.c', link_with: unit_support, dependencies: core)
   test(name, program, suite: 'unit', timeout: 120)

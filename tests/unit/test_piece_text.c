@@ -25,6 +25,8 @@ static void add_random_piece(struct tensor *tensor, const struct fileset *files,
         source.fixes = (uint8_t)rarely(8);
         source.packing = (uint8_t)rarely(3);
         source.most = source.packing ? random_below(MAX_TENSOR_BYTES) : 0;
+        if (source.packing)
+            source.inner = (struct inner_range){(uint32_t)rarely(UINT32_MAX), (uint32_t)rarely(UINT32_MAX)};
         int64_t *strides = box.ndim && one_in(5) ? arena_alloc(arena, MAX_AXES, sizeof *strides) : NULL;
         for (int axis = 0; strides && axis < box.ndim; axis++)
             strides[axis] = random_between(0, 3) << 32;
@@ -52,6 +54,7 @@ static void check_same_piece(const struct piece *got, const struct piece *wanted
         return;
     }
     CHECK_BYTES(&a->window, &b->window, sizeof a->window);
+    CHECK_BYTES(&a->inner, &b->inner, sizeof a->inner);
     CHECK(a->skip == b->skip && a->most == b->most && !a->strides == !b->strides);
     CHECK_BYTES(a->strides, b->strides, b->strides ? bytes : 0);
 }
