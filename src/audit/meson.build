@@ -4,6 +4,7 @@ core_sources += files(
   'diff.c',
   'findings.c',
   'measure.c',
+  'stats_table.c',
   'sweep.c',
   'training.c',
 )

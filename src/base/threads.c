@@ -50,8 +50,14 @@ static int run_job(void *context, struct error *err)
     return 0;
 }
 
+locale_t plain_locale(void)
+{
+    return newlocale(LC_ALL_MASK, "C", (locale_t)0); /* This one is a constant, which needs no freeing. */
+}
+
 static void *serve(void *unused)
 {
+    uselocale(plain_locale());
     lock_take(&pool.lock);
     for (;;) {
         pool.idle++;
@@ -100,6 +106,14 @@ int threads_submit(void (*run)(void *), void *argument)
     }
     lock_release(&pool.lock);
     return served ? 0 : -1;
+}
+
+void threads_after_fork(void)
+{
+    lock_init(&pool.lock, LOCK_POOL);
+    pthread_cond_init(&pool.wake, NULL);
+    STAILQ_INIT(&pool.jobs);
+    pool.threads = pool.idle = pool.queued = 0;
 }
 
 /* The caller waits only for tasks that are running, never for a helper to start, so nesting cannot deadlock.

@@ -1,6 +1,7 @@
 /* Work on several threads: one pool for the process, grown on demand. */
 #pragma once
 
+#include <locale.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -26,6 +27,11 @@ int parallel_for(size_t count, size_t width, parallel_task *task, void *context,
 /* Runs a function on the pool and does not wait for it. Negative if no thread can be had. If the function
  * runs out of memory it just ends, so one that has a result to deliver uses memory_guard or unwind_push. */
 int threads_submit(void (*run)(void *), void *argument);
+
+/* Call this in a forked child, which has none of the pool's threads. No parallel_for may have been running. */
+void threads_after_fork(void);
+/* The "C" locale, in which the pool's threads run whatever the process has chosen. */
+locale_t plain_locale(void);
 
 /* How far long work has come, for another thread to show. */
 struct progress {

@@ -47,6 +47,11 @@ int memory_guard(int (*function)(void *, struct error *), void *context, struct 
     return rc;
 }
 
+bool memory_is_guarded(void)
+{
+    return stack.count > 0;
+}
+
 void out_of_memory(void)
 {
     while (stack.count) {

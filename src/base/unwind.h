@@ -9,6 +9,8 @@
  * allocator is the one exception: Jansson holds no lock, and allocates before it changes a value. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/error.h"
 
 /* What memory_guard returns after a jump. */
@@ -16,6 +18,8 @@
 
 /* Returns the function's result, or OUT_OF_MEMORY with `err` filled. Guards may be nested. */
 int memory_guard(int (*function)(void *context, struct error *err), void *context, struct error *err);
+/* Whether the thread is within a guard. */
+bool memory_is_guarded(void);
 /* Jumps to the innermost guard. It is a bug, and aborts, if the thread has none. */
 _Noreturn void out_of_memory(void);
 

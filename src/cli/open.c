@@ -24,19 +24,6 @@ struct tree *open_tree(struct invocation *call, const char *path, struct error *
     return tree;
 }
 
-static int refuse_run(struct invocation *call, const struct tree *tree, const char *path, struct error *err)
-{
-    strings steps = {0};
-    run_list(tree->top->path, &call->arena, &steps);
-    if (steps.count)
-        error_set(err, EINVAL, "%s: is a run of %zu checkpoints; name one, such as %s/%s", path, steps.count,
-                  tree->top->path, steps.at[steps.count - 1]);
-    else
-        error_set(err, EINVAL, "%s: is a run in which no save has finished", path);
-    vec_free(&steps);
-    return -1;
-}
-
 static int open_top(struct invocation *call, struct tree *tree, struct node *top, struct error *err)
 {
     struct node root;
@@ -47,7 +34,7 @@ static int open_top(struct invocation *call, struct tree *tree, struct node *top
         return 0;
     }
     if (!root.subtree)
-        return refuse_run(call, tree, tree->top->path, err);
+        return tree_refuse_run(tree, tree->top->path, err);
     int rc = node_view(&root, call->as, top, err);
     node_release(&root);
     if (rc < 0)
@@ -69,7 +56,7 @@ int open_checkpoint(struct invocation *call, const char *path, struct opened *op
     *opened = (struct opened){.tree = open_tree(call, path, err)};
     if (!opened->tree)
         return -1;
-    if (opened->tree->top->is_run ? refuse_run(call, opened->tree, path, err)
+    if (opened->tree->top->is_run ? tree_refuse_run(opened->tree, path, err)
                                   : open_top(call, opened->tree, &opened->root, err)) {
         close_checkpoint(opened);
         return -1;

@@ -1,38 +1,8 @@
 #include <math.h>
 
-#include "audit/measure.h"
+#include "audit/stats_table.h"
 #include "base/checked.h"
 #include "cli/cli.h"
-
-enum { PATH, DTYPE, SHAPE, COUNT, NANS, INFS, ZEROS, MIN, MAX, MEAN, RMS, WIDTH };
-
-static const struct column COLUMNS[WIDTH] = {
-    {"path"},
-    {"dtype"},
-    {"shape", COLUMN_LIST},
-    {"count", COLUMN_NUMBER},
-    {"nan", COLUMN_NUMBER},
-    {"inf", COLUMN_NUMBER},
-    {"zeros", COLUMN_NUMBER},
-    {"min", COLUMN_NUMBER},
-    {"max", COLUMN_NUMBER},
-    {"mean", COLUMN_NUMBER},
-    {"rms", COLUMN_NUMBER},
-};
-
-/* NaN where there is no finite element. */
-static double figure(const struct stats *stats, int column)
-{
-    double finite = (double)stats_finite(stats);
-    const double figures[WIDTH] = {
-        [SHAPE] = (double)stats->count, [COUNT] = (double)stats->count,
-        [NANS] = (double)stats->nan,    [INFS] = (double)(stats->positive_inf + stats->negative_inf),
-        [ZEROS] = (double)stats->zeros, [MIN] = stats->min + 0.0,
-        [MAX] = stats->max + 0.0, /* which zero comes first must not matter */
-        [MEAN] = stats->sum / finite,   [RMS] = sqrt(stats->squares / finite),
-    };
-    return column >= MIN && finite == 0 ? NAN : figures[column];
-}
 
 /* A tensor with nothing finite in it is what the user is looking for; an empty one is not. */
 static int urgency(const struct stats *stats)
@@ -44,32 +14,19 @@ static int compare_rows(const void *left, const void *right, void *context)
 {
     const struct measurement *a = left, *b = right;
     int column = *(int *)context,
-        order = column == DTYPE ? strcmp(dtype_name(a->entry->tensor->dtype), dtype_name(b->entry->tensor->dtype)) : 0;
-    double ours = figure(&a->stats, column), theirs = figure(&b->stats, column);
-    if (column > DTYPE)
+        order = column == STATS_DTYPE ? strcmp(dtype_name(a->entry->tensor->dtype), dtype_name(b->entry->tensor->dtype))
+                                      : 0;
+    double ours = stats_figure(&a->stats, column), theirs = stats_figure(&b->stats, column);
+    if (column > STATS_DTYPE)
         order = isnan(ours) || isnan(theirs) ? urgency(&b->stats) - urgency(&a->stats)
-                                             : ((ours < theirs) - (ours > theirs)) * (column == MIN ? -1 : 1);
+                                             : ((ours < theirs) - (ours > theirs)) * (column == STATS_MIN ? -1 : 1);
     return order ? order : text_compare_natural(a->entry->path, b->entry->path);
-}
-
-static void add_row(struct table *table, const struct measurement *row)
-{
-    table_text(table, row->entry->path, "");
-    table_text(table, dtype_name(row->entry->tensor->dtype), "");
-    table_text(table, shape_text(&row->entry->tensor->shape).text, "");
-    for (int column = COUNT; column < WIDTH; column++) {
-        double value = figure(&row->stats, column);
-        if (column < MIN)
-            table_int(table, (int64_t)value);
-        else
-            table_real(table, value);
-    }
 }
 
 static int find_column(const char *name, struct error *err)
 {
-    for (int column = 0; column < WIDTH; column++)
-        if (!name || strcasecmp(name, COLUMNS[column].name) == 0)
+    for (int column = 0; column < STATS_WIDTH; column++)
+        if (!name || strcasecmp(name, STATS_COLUMNS[column].name) == 0)
             return column;
     return fail(err, EINVAL,
                 "--sort %s: the columns are path, dtype, shape, count, nan, inf, zeros, min, max, mean and rms", name);
@@ -78,7 +35,7 @@ static int find_column(const char *name, struct error *err)
 static int report(struct invocation *call, const entry_list *tensors, int column, struct error *err)
 {
     struct measurement *rows = xcalloc(tensors->count, sizeof *rows);
-    struct table table = {COLUMNS, WIDTH};
+    struct table table = {STATS_COLUMNS, STATS_WIDTH};
     struct meter meter;
     size_t unread = 0;
     for (size_t i = 0; i < tensors->count; i++)
@@ -91,7 +48,7 @@ static int report(struct invocation *call, const entry_list *tensors, int column
         if (rows[i].failure)
             say("%s: %s", rows[i].entry->path, rows[i].failure);
         else if (!call->top || i - unread < (size_t)call->top)
-            add_row(&table, &rows[i]);
+            measurement_add_row(&table, &rows[i]);
         unread += rows[i].failure != NULL;
         free(rows[i].failure);
     }

@@ -64,7 +64,7 @@ static bool can_keep_files(const struct export *export)
 {
     const struct dcp_plan *plan = export->plan;
     if (!export->model->from->keys.count || !spec_is_empty(&export->view->spec) || export->like ||
-        dcp_is_converted(export))
+        dcp_is_converted(export) || export->options->whole_chunks)
         return false;
     vec_each (key, &plan->keys)
         if (key->entry && !key->as_number && key->entry->stored && !key->entry->changed_ns && !can_keep(key->entry))
@@ -153,7 +153,7 @@ static void cut_tensor(struct export *export, struct out_key *key)
     key->shape = entry->tensor->shape;
     if (tensor_is_damaged(entry->tensor) && !export->refusal && tensor_check(entry->tensor, &err) < 0)
         export_refuse(export, "%s: %s. A view with skip= leaves it out", entry->path, err.text);
-    if (shape_count(&key->shape) == 0) {
+    if (shape_count(&key->shape) == 0 || (export->options->whole_chunks && !counts_wanted(export, entry))) {
         box = box_whole(&key->shape);
         add_box(export, key, &box, 0);
     } else if (plan->keeps_files && can_keep(entry)) {
@@ -189,7 +189,7 @@ static bool is_past_limit(const struct export *export)
     return chunks > MAX_PIECES;
 }
 
-static void write_item(const struct export *export, const struct chunk *chunk, struct vfile *out)
+void dcp_write_item(const struct export *export, const struct chunk *chunk, struct vfile *out)
 {
     static const int64_t origin[MAX_AXES];
     const struct out_key *key = chunk->key;
@@ -219,7 +219,7 @@ static void build_data(const struct export *export, const struct export_file *fi
 {
     const struct dcp_plan *plan = export->plan;
     for (size_t i = file->first; i < file->first + file->count; i++)
-        write_item(export, plan->by_file[i], out);
+        dcp_write_item(export, plan->by_file[i], out);
 }
 
 static int compare_places(const void *left, const void *right)
@@ -267,7 +267,7 @@ static void lay_out(struct export *export, struct dcp_plan *plan)
             file->first = i;
         }
         vfile_clear(scratch);
-        write_item(export, chunk, scratch);
+        dcp_write_item(export, chunk, scratch);
         chunk->length = vfile_finish(scratch);
         file->count++;
         file->size_plus_one = chunk->offset + chunk->length + 1;

@@ -36,6 +36,8 @@ struct dcp_plan {
 };
 
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan);
+/* Appends a chunk as a .distcp file holds it. */
+void dcp_write_item(const struct export *export, const struct chunk *chunk, struct vfile *out);
 /* The subject is the folder whose keys it lists, or NULL for all. `first` is the owner whose keys it lists too. */
 void dcp_build_metadata(const struct export *export, const struct export_file *file, struct vfile *out);
 /* dcp_extras.c: fills in what takes the place of a key of the fit's template. False if the template has lost that. */

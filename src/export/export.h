@@ -22,6 +22,7 @@ struct export_options {
     const struct model *like;    /* or NULL */
     const char *hf_assets;       /* a resolved folder, or NULL */
     bool inexact;                /* what would resume wrongly is noted instead of refused */
+    bool whole_chunks;           /* dcp/ has one chunk for each tensor */
 };
 
 struct export_file {

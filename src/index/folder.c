@@ -151,3 +151,10 @@ void index_folders_prune(const char *index_file)
     }
     lock_release(&pruning.lock);
 }
+
+void index_folders_after_fork(void)
+{
+    lock_init(&pruning.lock, LOCK_PRUNING);
+    pthread_cond_init(&pruning.ended, NULL);
+    pruning.running = false;
+}

@@ -22,3 +22,5 @@ void index_folder_remove_empty(const struct index_folder *folder);
 /* Looks at the folders beside that of the index file, and removes the indexes of checkpoints that are gone. It never
  * touches an overlay. It does nothing if this process has done it within the last minute. */
 void index_folders_prune(const char *index_file);
+/* Call this in a forked child, in which no pruning goes on. */
+void index_folders_after_fork(void);

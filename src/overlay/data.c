@@ -6,6 +6,8 @@
  * no flock, files are removed at once, and a reader of an older value gets EIO. */
 #include <dirent.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -112,19 +114,25 @@ int data_lock_for_reading(const char *folder)
     return fd;
 }
 
-bool data_unlock(int fd)
+/* The descriptor is closed and not unlocked, since a forked process may share the lock and still need it. */
+bool data_unlock(const char *folder, int fd)
 {
+    char path[PATH_MAX];
     struct stat status;
     if (fd < 0)
         return false;
-    bool is_awaited = flock(fd, LOCK_UN) == 0 && fstat(fd, &status) == 0 && status.st_size > 0;
     close(fd);
-    return is_awaited;
+    snprintf(path, sizeof path, "%s/%s", folder, READERS_LOCK);
+    return stat(path, &status) == 0 && status.st_size > 0;
 }
 
-static void unlock_readers(void *fd)
+static void unlock_readers(void *thing)
 {
-    data_unlock(*(int *)fd);
+    int fd = *(int *)thing;
+    if (fd < 0)
+        return;
+    flock(fd, LOCK_UN);
+    close(fd);
 }
 
 static void admit_readers(int *fd)

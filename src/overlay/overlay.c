@@ -313,7 +313,8 @@ void overlay_release_values(struct overlay *overlay)
     lock_take(&overlay->lock);
     assert(overlay->keepers > 0);
     if (--overlay->keepers == 0) {
-        if (data_unlock(overlay->readers_fd) && memory_guard(sweep_after_readers, overlay, &ignored) == OUT_OF_MEMORY)
+        if (data_unlock(overlay->folder, overlay->readers_fd) &&
+            memory_guard(sweep_after_readers, overlay, &ignored) == OUT_OF_MEMORY)
             repair(overlay);
         overlay->readers_fd = -1;
     }

@@ -67,6 +67,6 @@ bool data_sweep(const char *folder, struct database *db);
 /* Takes the readers' lock, and returns its descriptor or -1. */
 int data_lock_for_reading(const char *folder);
 /* Gives the lock up. Returns whether some removal has waited for the readers. */
-bool data_unlock(int fd);
+bool data_unlock(const char *folder, int fd);
 /* Removes the folders, unless a writer has put something in them meanwhile. */
 void data_remove_folders(const char *folder);

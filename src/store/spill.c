@@ -76,3 +76,12 @@ bool spill_is_full(void)
 {
     return spill.held > spill.most;
 }
+
+void spill_after_fork(void)
+{
+    if (spill.file)
+        close(spill.file->fd);
+    file_free(spill.file);
+    spill.file = NULL;
+    spill.end = spill.held = 0;
+}

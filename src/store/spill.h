@@ -9,3 +9,5 @@ int spill_write(struct decoder *decoder, uint64_t length, struct window *spilt, 
 void spill_drop(struct window spilt);
 /* Whether it holds more than its share of the disk. */
 bool spill_is_full(void);
+/* Leaves the file to the parent of a forked child, which must forget every window on it. */
+void spill_after_fork(void);

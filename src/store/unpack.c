@@ -341,6 +341,13 @@ void unpack_release(struct window plain)
     lock_release(&cache.lock);
 }
 
+void unpack_after_fork(void)
+{
+    for (struct stream *stream = TAILQ_FIRST(&cache.streams); stream; stream = TAILQ_NEXT(stream, link))
+        stream->spilt = (struct window){0};
+    spill_after_fork();
+}
+
 struct unpack_totals unpack_totals(void)
 {
     return (struct unpack_totals){.unpacked = cache.unpacked, .spilt = cache.spilt};

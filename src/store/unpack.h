@@ -34,6 +34,8 @@ struct packed {
 int unpack_acquire(const struct packed *packed, struct window *plain, struct error *err);
 /* Takes any window that unpack_acquire gave. */
 void unpack_release(struct window plain);
+/* Call this in a forked child, which must not share the temporary file. Nothing may have been reading. */
+void unpack_after_fork(void);
 
 /* How many plain bytes this process has produced, and how many of those went to the temporary file. */
 struct unpack_totals {

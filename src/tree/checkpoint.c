@@ -174,14 +174,20 @@ static struct subtree *keep_subtree(struct checkpoint *checkpoint, struct subtre
     return subtree;
 }
 
-struct subtree *checkpoint_root(struct checkpoint *checkpoint)
+struct subtree *checkpoint_root_at(struct checkpoint *checkpoint, const struct model *version)
 {
-    const struct model *version = overlay_model(checkpoint->overlay);
     struct subtree *root = find_subtree(checkpoint, version, "");
     struct error cannot_fail;
     if (!root)
         root = keep_subtree(checkpoint,
                             new_subtree(checkpoint, version, "", view_make(version, &(struct spec){0}, &cannot_fail)));
+    return root;
+}
+
+struct subtree *checkpoint_root(struct checkpoint *checkpoint)
+{
+    const struct model *version = overlay_model(checkpoint->overlay);
+    struct subtree *root = checkpoint_root_at(checkpoint, version);
     model_drop(version);
     return root;
 }

@@ -42,6 +42,8 @@ struct problems *checkpoint_problems(const struct checkpoint *checkpoint);
 
 /* The root, with all that the overlay holds now. The caller drops it. */
 struct subtree *checkpoint_root(struct checkpoint *checkpoint) NEVER_NULL;
+/* The root of a version that the caller has made from the overlay's model. */
+struct subtree *checkpoint_root_at(struct checkpoint *checkpoint, const struct model *version) NEVER_NULL;
 /* A view, named as under views/, of the version that `root` shows. NULL with ENOENT for a bad spec. */
 struct subtree *subtree_of_view(struct subtree *root, const char *name, struct error *err);
 struct subtree *subtree_hold(struct subtree *subtree);

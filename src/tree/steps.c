@@ -98,6 +98,21 @@ void step_list(const struct tree *tree, const struct step *run, struct arena *ar
     vec_free(&all);
 }
 
+int tree_refuse_run(const struct tree *tree, const char *path, struct error *err)
+{
+    struct arena arena = {0};
+    strings steps = {0};
+    run_list(tree->top->path, &arena, &steps);
+    if (steps.count)
+        error_set(err, EINVAL, "%s: is a run of %zu checkpoints; name one, such as %s/%s", path, steps.count,
+                  tree->top->path, steps.at[steps.count - 1]);
+    else
+        error_set(err, EINVAL, "%s: is a run in which no save has finished", path);
+    vec_free(&steps);
+    arena_free(&arena);
+    return -1;
+}
+
 static void close_step(struct step *step)
 {
     checkpoint_close(step->checkpoint);

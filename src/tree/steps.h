@@ -29,6 +29,8 @@ struct tree {
 /* A single checkpoint is opened now, so that what is wrong with it shows now. NULL on failure. */
 struct tree *tree_open(const char *path, const struct settings *settings, struct error *err);
 void tree_free(struct tree *tree);
+/* Fails, for a caller that needs one checkpoint and was given the run at `path`. */
+int tree_refuse_run(const struct tree *tree, const char *path, struct error *err);
 /* Takes steps/ out of a tree that no other thread uses yet. */
 void tree_hide_saves(struct tree *tree);
 
