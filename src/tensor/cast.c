@@ -28,17 +28,6 @@ bool cast_is_target(enum dtype dtype)
     return dtype_is_float(dtype) && FLOAT8[dtype].exponent_bits + FLOAT8[dtype].mantissa_bits < 8; /* it has a sign */
 }
 
-/* With `sticky`, an inexact result is made odd, so that rounding it again equals rounding the double once. */
-static float narrow_double(double wide, bool sticky)
-{
-    float narrow = (float)wide;
-    if (!sticky || narrow == wide || isnan(wide))
-        return narrow;
-    uint32_t bits = ((uint32_t)load_le(&narrow, sizeof narrow) - (fabs((double)narrow) > fabs(wide))) | 1;
-    memcpy(&narrow, &bits, sizeof narrow);
-    return narrow;
-}
-
 static void to_floats(char *out, const char *in, enum dtype from, size_t count, bool sticky)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

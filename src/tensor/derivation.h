@@ -1,8 +1,8 @@
 /* How a derived tensor is made. Only the files of this folder look inside. */
 #pragma once
 
+#include "tensor/derive.h"
 #include "tensor/selection.h"
-#include "tensor/tensor.h"
 
 enum derivation_kind {
     DERIVED_SLICE,
@@ -12,6 +12,8 @@ enum derivation_kind {
     DERIVED_CAST,
     DERIVED_SCALED, /* The inputs are the codes and the scales. */
     DERIVED_CONSTANT,
+    DERIVED_SUM,
+    DERIVED_PRODUCT, /* The inputs are the left factor and the right one. */
 };
 
 struct derivation {
@@ -25,6 +27,8 @@ struct derivation {
         uint8_t axes[MAX_AXES];
         const int64_t *block;
         uint8_t element[MAX_ELEMENT_BYTES];
+        struct sum_rule sum;
+        float scale; /* Of a product. */
     };
     size_t count;
     struct tensor *inputs[];

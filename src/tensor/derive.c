@@ -107,6 +107,45 @@ struct tensor *tensor_constant(struct arena *arena, enum dtype dtype, const stru
     return derive(arena, dtype, shape, &how, NULL, 0);
 }
 
+struct tensor *tensor_sum(struct arena *arena, struct tensor *const *terms, size_t count, struct sum_rule rule,
+                          enum dtype dtype)
+{
+    assert(count > 0 && dtype_is_float(dtype_part(dtype)));
+    for (size_t i = 0; i < count; i++)
+        assert(DTYPES[terms[i]->dtype].class == DTYPES[dtype].class && shape_equal(&terms[i]->shape, &terms[0]->shape));
+    rule.weights = arena_copy(arena, rule.weights, count * sizeof *rule.weights);
+    return derive(arena, dtype, &terms[0]->shape, &(struct derivation){.kind = DERIVED_SUM, .sum = rule}, terms, count);
+}
+
+struct tensor *tensor_recast(struct arena *arena, struct tensor *input, enum dtype dtype)
+{
+    const struct derivation *how = input->derivation;
+    return tensor_is_derived_by(input, DERIVED_SUM) ? tensor_sum(arena, how->inputs, how->count, how->sum, dtype)
+                                                    : tensor_cast(arena, input, dtype);
+}
+
+bool tensor_refuses_nan(const struct tensor *tensor)
+{
+    const struct derivation *how = tensor->derivation;
+    if (tensor_is_derived_by(tensor, DERIVED_SUM))
+        return how->sum.if_not_finite;
+    bool refuses = how && (how->kind == DERIVED_SLICE || how->kind == DERIVED_CONCAT || how->kind == DERIVED_PERMUTE ||
+                           how->kind == DERIVED_RESHAPE);
+    for (size_t i = 0; refuses && i < how->count; i++)
+        refuses = tensor_refuses_nan(how->inputs[i]);
+    return refuses;
+}
+
+struct tensor *tensor_product(struct arena *arena, struct tensor *left, struct tensor *right, float scale)
+{
+    struct shape shape = {2, {left->shape.dim[0], right->shape.dim[1]}};
+    assert(left->shape.ndim == 2 && right->shape.ndim == 2 && left->shape.dim[1] == right->shape.dim[0]);
+    assert(left->shape.dim[1] > 0 && left->shape.dim[1] <= MAX_PRODUCT_RANK && shape_is_sane(&shape));
+    struct tensor *factors[] = {tensor_cast(arena, left, DT_FLOAT32), tensor_cast(arena, right, DT_FLOAT32)};
+    struct derivation how = {.kind = DERIVED_PRODUCT, .scale = scale};
+    return derive(arena, DT_FLOAT32, &shape, &how, factors, COUNT_OF(factors));
+}
+
 bool tensor_is_damaged(const struct tensor *tensor)
 {
     for (size_t i = 0; tensor->derivation && i < tensor->derivation->count; i++)

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/threads.h"
+#include "tensor/arithmetic.h"
 #include "tensor/cast.h"
 #include "tensor/derivation.h"
 #include "tensor/layout.h"
@@ -169,14 +170,14 @@ static int read_window(enum dtype dtype, const struct piece *piece, const struct
     return rc;
 }
 
-struct stored_read {
+struct tensor_read {
     struct tensor *tensor;
     char *out;
 };
 
 static int read_piece(void *context, struct piece *piece, const struct selection *part, struct error *err)
 {
-    const struct stored_read *read = context;
+    const struct tensor_read *read = context;
     const struct source *source = &piece->source;
     enum dtype dtype = read->tensor->dtype;
     if (source->kind == SOURCE_CONSTANT) {
@@ -195,7 +196,7 @@ static int read_piece(void *context, struct piece *piece, const struct selection
 
 static int read_stored(struct tensor *tensor, const struct selection *selection, char *out, struct error *err)
 {
-    struct stored_read read = {.tensor = tensor, .out = out};
+    struct tensor_read read = {.tensor = tensor, .out = out};
     if (tensor_pieces(tensor, err) < 0)
         return -1;
     if (layout_cover(tensor->layout, selection, true, read_piece, &read, err) == 0)
@@ -204,6 +205,23 @@ static int read_stored(struct tensor *tensor, const struct selection *selection,
         tensor->damaged = true;
     err->code = EIO;
     return -1;
+}
+
+/* A block of a sum or a product goes straight to its place in the array, if that has no gaps. */
+static int compute_block(void *context, const struct selection *part, struct error *err)
+{
+    const struct tensor_read *read = context;
+    size_t size = dtype_size(read->tensor->dtype);
+    struct selection block = *part;
+    selection_pack(&block);
+    if (selection_is_packed(part))
+        return arithmetic_compute(read->tensor, &block, read->out + (size_t)part->offset * size, err);
+    char *elements = xmalloc((size_t)selection_count(part) * size);
+    int rc = arithmetic_compute(read->tensor, &block, elements, err);
+    if (rc == 0)
+        scatter(read->tensor->dtype, elements, part, read->out);
+    free(elements);
+    return rc;
 }
 
 /* Reads a tensor at which derivation_trace() has ended. */
@@ -216,6 +234,9 @@ static int read_traced(struct tensor *tensor, const struct selection *part, char
         fill(tensor->dtype, how->element, part, out);
         return 0;
     }
+    if (how->kind == DERIVED_SUM || how->kind == DERIVED_PRODUCT)
+        return selection_split(part, arithmetic_block(tensor), compute_block,
+                               &(struct tensor_read){.tensor = tensor, .out = out}, err);
     return convert(how->kind == DERIVED_CAST ? how->inputs[0] : tensor, tensor->dtype, part, out, err);
 }
 
@@ -263,6 +284,11 @@ static int gather(struct tensor *tensor, const struct selection *selection, char
         rc = read_deferred(&read, err);
     vec_free(&read.deferred);
     return rc;
+}
+
+int gather_selection(struct tensor *tensor, const struct selection *selection, void *out, struct error *err)
+{
+    return gather(tensor, selection, out, err);
 }
 
 int gather_box(struct tensor *tensor, const struct box *box, void *out, struct error *err)

@@ -104,8 +104,59 @@ static void add_floats(struct lanes *lanes, const float *values, size_t count)
     lanes->max += 0.0F;
 }
 
-const struct kernels PORTABLE_KERNELS = {bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half,
-                                         add_floats};
+float narrow_double(double wide, bool sticky)
+{
+    float narrow = (float)wide;
+    if (!sticky || narrow == wide || isnan(wide))
+        return narrow;
+    return float_of(((uint32_t)load_le(&narrow, sizeof narrow) - (fabs((double)narrow) > fabs(wide))) | 1);
+}
+
+static void add_weighted(double *sums, const void *floats, double weight, size_t count, bool is_first)
+{
+    for (size_t i = 0; i < count; i++) {
+        double term = weight * float_of((uint32_t)load_le((const char *)floats + 4 * i, 4));
+        sums[i] = is_first ? term : sums[i] + term;
+    }
+}
+
+static bool divide(void *floats, const double *sums, double divisor, size_t count, bool sticky, float limit)
+{
+    bool all_less = true;
+    for (size_t i = 0; i < count; i++) {
+        float narrow = narrow_double(sums[i] / divisor, sticky);
+        all_less &= narrow < limit;
+        memcpy((char *)floats + 4 * i, &narrow, 4);
+    }
+    return all_less;
+}
+
+void multiply_columns(const struct matrix_product *product, size_t first)
+{
+    enum { STRIP = 64 };
+    for (size_t column = first; column < product->columns; column += STRIP) {
+        size_t width = min_u64(STRIP, product->columns - column);
+        for (size_t row = 0; row < product->rows; row++) {
+            float sums[STRIP] = {0};
+            for (size_t k = 0; k < product->rank; k++)
+                for (size_t i = 0; i < width; i++)
+                    sums[i] = fmaf(product->left[row * product->rank + k],
+                                   product->right[k * product->columns + column + i], sums[i]);
+            for (size_t i = 0; i < width; i++)
+                sums[i] *= product->scale;
+            memcpy(product->out + 4 * (row * product->out_stride + column), sums, 4 * width);
+        }
+    }
+}
+
+static void multiply(const struct matrix_product *product)
+{
+    multiply_columns(product, 0);
+}
+
+const struct kernels PORTABLE_KERNELS = {
+    bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half, add_floats, add_weighted, divide, multiply,
+};
 
 const struct kernels *best_kernels(void)
 {

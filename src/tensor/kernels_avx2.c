@@ -89,6 +89,89 @@ AVX2 static void add_floats(struct lanes *lanes, const float *values, size_t cou
     lanes->max += 0.0F;
 }
 
+AVX2 static void add_weighted(double *sums, const void *floats, double weight, size_t count, bool is_first)
+{
+    const char *from = floats;
+    __m256d weights = _mm256_set1_pd(weight);
+    for (; count >= 8; count -= 8, from += 32, sums += 8) {
+        __m256d low = _mm256_mul_pd(weights, _mm256_cvtps_pd(_mm_loadu_ps((const void *)from)));
+        __m256d high = _mm256_mul_pd(weights, _mm256_cvtps_pd(_mm_loadu_ps((const void *)(from + 16))));
+        _mm256_storeu_pd(sums, is_first ? low : _mm256_add_pd(_mm256_loadu_pd(sums), low));
+        _mm256_storeu_pd(sums + 4, is_first ? high : _mm256_add_pd(_mm256_loadu_pd(sums + 4), high));
+    }
+    PORTABLE_KERNELS.add_weighted(sums, from, weight, count, is_first);
+}
+
+/* Turns a mask of four doubles into one of four floats. */
+AVX2 static inline __m128i narrow_mask(__m256d mask)
+{
+    __m256i evens = _mm256_setr_epi32(0, 2, 4, 6, 0, 2, 4, 6);
+    return _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(_mm256_castpd_si256(mask), evens));
+}
+
+AVX2 static inline __m128 make_sticky(__m128 narrow, __m256d wide)
+{
+    __m256d back = _mm256_cvtps_pd(narrow), sign = _mm256_set1_pd(-0.0);
+    __m128i grew = narrow_mask(_mm256_cmp_pd(_mm256_andnot_pd(sign, back), _mm256_andnot_pd(sign, wide), _CMP_GT_OQ));
+    __m128i is_inexact = _mm_srli_epi32(narrow_mask(_mm256_cmp_pd(back, wide, _CMP_NEQ_OQ)), 31);
+    return _mm_castsi128_ps(_mm_or_si128(_mm_add_epi32(_mm_castps_si128(narrow), grew), is_inexact));
+}
+
+AVX2 static bool divide(void *floats, const double *sums, double divisor, size_t count, bool sticky, float limit)
+{
+    char *to = floats;
+    __m256d divisors = _mm256_set1_pd(divisor);
+    __m128 limits = _mm_set1_ps(limit), not_less = _mm_setzero_ps();
+    for (; count >= 4; count -= 4, sums += 4, to += 16) {
+        __m256d wide = _mm256_div_pd(_mm256_loadu_pd(sums), divisors);
+        __m128 narrow = sticky ? make_sticky(_mm256_cvtpd_ps(wide), wide) : _mm256_cvtpd_ps(wide);
+        not_less = _mm_or_ps(not_less, _mm_cmp_ps(narrow, limits, _CMP_NLT_UQ));
+        _mm_storeu_ps((void *)to, narrow);
+    }
+    bool all_less = !_mm_movemask_ps(not_less);
+    return PORTABLE_KERNELS.divide(to, sums, divisor, count, sticky, limit) && all_less;
+}
+
+enum { TILE_ROWS = 4, TILE_COLUMNS = 16 };
+
+/* The sums of a tile stay in registers. Where the rows run out, the last one is computed again. */
+AVX2 static inline void multiply_tile(const struct matrix_product *product, size_t row, size_t column)
+{
+    size_t rows[TILE_ROWS];
+    __m256 low[TILE_ROWS], high[TILE_ROWS], scale = _mm256_set1_ps(product->scale);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < TILE_ROWS; i++) {
+        rows[i] = row + i < product->rows ? row + i : product->rows - 1;
+        low[i] = high[i] = _mm256_setzero_ps();
+    }
+    for (size_t k = 0; k < product->rank; k++) {
+        const float *right = product->right + k * product->columns + column;
+        __m256 right_low = _mm256_loadu_ps(right), right_high = _mm256_loadu_ps(right + 8);
+#pragma GCC unroll 4
+        for (size_t i = 0; i < TILE_ROWS; i++) {
+            __m256 left = _mm256_set1_ps(product->left[rows[i] * product->rank + k]);
+            low[i] = _mm256_fmadd_ps(left, right_low, low[i]);
+            high[i] = _mm256_fmadd_ps(left, right_high, high[i]);
+        }
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < TILE_ROWS; i++) {
+        char *to = product->out + 4 * (rows[i] * product->out_stride + column);
+        _mm256_storeu_ps((void *)to, _mm256_mul_ps(low[i], scale));
+        _mm256_storeu_ps((void *)(to + 32), _mm256_mul_ps(high[i], scale));
+    }
+}
+
+AVX2 static void multiply(const struct matrix_product *shared)
+{
+    const struct matrix_product product = *shared; /* No store can change a copy, so it stays in registers. */
+    size_t column = 0;
+    for (; column + TILE_COLUMNS <= product.columns; column += TILE_COLUMNS)
+        for (size_t row = 0; row < product.rows; row += TILE_ROWS)
+            multiply_tile(&product, row, column);
+    multiply_columns(shared, column);
+}
+
 static bool processor_has_them(void)
 {
     unsigned a = 0, b = 0, c = 0, d = 0;
@@ -99,7 +182,7 @@ static bool processor_has_them(void)
 const struct kernels *avx2_kernels(void)
 {
     static const struct kernels kernels = {bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half,
-                                           add_floats};
+                                           add_floats,        add_weighted,      divide,        multiply};
     static atomic_int known; /* cpuid is slow in a virtual machine */
     if (known == 0)
         known = processor_has_them() ? 1 : -1;

@@ -1,4 +1,5 @@
 core_sources += files(
+  'arithmetic.c',
   'cast.c',
   'derivation.c',
   'derive.c',

@@ -1,6 +1,6 @@
 /* What can be learnt of a tensor's health without reading it. */
 #include "base/checked.h"
-#include "tensor/derivation.h"
+#include "tensor/arithmetic.h"
 #include "tensor/layout.h"
 
 static int compare_places(const struct piece *a, const struct piece *b, int ndim)
@@ -68,14 +68,17 @@ static int check_traced(void *unused, struct tensor *tensor, const struct select
     if (!how)
         return tensor_pieces(tensor, err) < 0 ? -1
                                               : layout_cover(tensor->layout, part, false, check_piece, tensor, err);
-    if (how->kind == DERIVED_CONSTANT)
-        return 0;
     if (how->kind == DERIVED_SCALED) {
         struct box scales = derivation_scales_of(how, part);
         if (check_box(how->inputs[1], &scales, err) < 0)
             return -1;
     }
-    return derivation_trace(how->inputs[0], part, check_traced, unused, err);
+    for (size_t i = 0; i < (how->kind == DERIVED_SCALED ? 1 : how->count); i++) {
+        struct selection needed = how->kind == DERIVED_PRODUCT ? arithmetic_factor_of(how, (int)i, part) : *part;
+        if (derivation_trace(how->inputs[i], &needed, check_traced, unused, err) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 int tensor_check(struct tensor *tensor, struct error *err)

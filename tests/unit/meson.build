@@ -1,7 +1,7 @@
 unit_support = static_library('unit-support', 'check.c', 'samples.c', 'sharded.c', dependencies: core)
 
 foreach name : [
-  'architecture',
+  'architecture', 'arithmetic',
   'derive', 'patterns',
   'arrays', 'cast', 'gather', 'geometry', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
   'text', 'threads', 'unwind', 'unfold', 'unpack', 'values', 'zip',
