@@ -23,6 +23,8 @@ static int check_options(struct invocation *call, struct error *err)
     if (call->settings.like && (exports->world_size || call->dtype))
         return fail(err, EINVAL, "%s is for --to; with --like, the template shows it",
                     call->dtype ? "--dtype" : "--world-size");
+    if (exports->megatron_args && !(exports->target && exports->target->plan == plan_megatron))
+        return fail(err, EINVAL, "--megatron-args is for --to megatron");
     if (call->dtype && exports->target->holds != HOLDS_WEIGHTS)
         return fail(err, EINVAL, "--dtype is for --to hf; a resumed run keeps its precision");
     if (call->settings.like && is_within(call->operands.at[1], call->settings.like))

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 #include "codec/pickle_build.h"
+#include "convert/schedule.h"
 #include "convert/scheduler.h"
 #include "model/architecture.h"
 #include "model/edit.h"
@@ -28,6 +29,8 @@ static double find_step(const struct model *model)
     static const char *const names[] = {"step", "steps", "iteration", "iter_num", "iter"};
     struct trainer_step trainer = model_trainer_step(model);
     double step = trainer.path ? trainer.count : model_optimizer_step(model);
+    if (saved_by_megatron(model))
+        cursor_number(cursor_child(cursor_at_extras(model), "iteration"), &step);
     for (size_t i = 0; step < 0 && i < COUNT_OF(names); i++)
         cursor_number(cursor_child(cursor_at_extras(model), names[i]), &step);
     if (step < 0)

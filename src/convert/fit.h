@@ -39,5 +39,7 @@ const struct model *assemble_in(struct arena *arena, struct model_parts *parts) 
 void fit_groups(struct fit *fit, struct model_parts *parts, struct report *report);
 /* Reports it if the group adds its weight decay to the gradient, which the new optimizer is not known to do. */
 void check_decoupled(struct value options, struct report *report);
+/* Whether it is a group of Adam or AdamW, in any of their implementations. */
+bool group_is_adam(struct value options);
 /* Whether two groups of a model have the same options. */
 bool same_options(const struct model *model, int64_t a, int64_t b, struct pickle *heap);

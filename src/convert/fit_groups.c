@@ -3,6 +3,7 @@
 #include "codec/pickle_build.h"
 #include "codec/pickle_json.h"
 #include "convert/fit.h"
+#include "convert/schedule.h"
 #include "model/groups.h"
 #include "model/steps.h"
 #include "tensor/cast.h"
@@ -33,6 +34,11 @@ static const char *kind_of(struct value options)
         if (optimizer_fits_group(&OPTIMIZERS[i], options))
             return text_matches_any(OPTIMIZERS[i].name, ADAMS) ? ADAMS[0] : OPTIMIZERS[i].name;
     return NULL;
+}
+
+bool group_is_adam(struct value options)
+{
+    return text_is(kind_of(options), ADAMS[0]);
 }
 
 static const char *shown(struct arena *arena, struct value value)
@@ -126,13 +132,14 @@ bool same_options(const struct model *model, int64_t a, int64_t b, struct pickle
                                  dict_with(heap, group_options(model, b), "param_names", (struct value){0}));
 }
 
-/* Options that were saved for each parameter do not show how the parameters were grouped. */
+/* Options that were saved for each parameter do not show how the parameters were grouped. Megatron's groups follow
+ * how it spreads the experts. */
 static bool shows_grouping(const struct model *model)
 {
     vec_each (optimizer, &model->from->optimizers)
         if (optimizer->groups == GROUPS_FLAT)
             return false;
-    return true;
+    return !saved_by_megatron(model);
 }
 
 static const char *group_text(struct arena *arena, const struct members *members, const struct param *param)

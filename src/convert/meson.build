@@ -3,11 +3,13 @@ core_sources += files(
   'cursor.c',
   'fit.c',
   'fit_groups.c',
+  'from_megatron.c',
   'pairs.c',
   'refill.c',
   'report.c',
   'rewrite.c',
   'rewrite_optimizer.c',
+  'schedule.c',
   'scheduler.c',
   'ties.c',
 )

@@ -12,7 +12,7 @@ static const char *in_folder(struct export *export, const char *folder, const ch
     return arena_format(&export->arena, "%s%s%s", folder, *folder ? "/" : "", name);
 }
 
-static void add_box(struct export *export, struct out_key *key, const struct box *box, int64_t rank)
+void dcp_add_box(struct export *export, struct out_key *key, const struct box *box, int64_t rank)
 {
     struct dcp_plan *plan = export->plan;
     size_t bytes = (size_t)box->ndim * sizeof(int64_t);
@@ -83,19 +83,19 @@ static void cut_as_saved(struct export *export, struct out_key *key)
     int64_t ranks = export->model->from->traits.ranks;
     struct box whole = box_whole(&key->shape);
     if (!pattern || key->shape.ndim == 0 || entry->form == FORM_SCALAR || (follows && entry->form == FORM_PER_SHARD)) {
-        add_box(export, key, &whole, 0);
+        dcp_add_box(export, key, &whole, 0);
     } else if (!is_in_boxes(pattern)) {
         for (int64_t rank = 0; rank < ranks; rank++) {
             struct box rows = whole;
             box_chunk(&rows, 0, ranks, rank);
-            add_box(export, key, &rows, rank);
+            dcp_add_box(export, key, &rows, rank);
         }
     } else {
         vec_each (piece, &pattern->pieces) {
             struct box box = piece_box(piece, pattern->shape.ndim);
             if (piece->copy == 0 && piece_count(piece, box.ndim) > 0 && (!follows || entry_box_leads(entry, &box))) {
                 box = follows ? entry_box_for(entry, &box) : box;
-                add_box(export, key, &box, piece->rank);
+                dcp_add_box(export, key, &box, piece->rank);
             }
         }
     }
@@ -139,8 +139,8 @@ static void cut_counts(struct export *export, struct out_key *key)
         export_refuse_inexact(export, "the shards of %s have different counts, and each new shard would get the first",
                               key->entry->path);
     for (int64_t shard = 0; shard < key->shape.dim[0]; shard++)
-        add_box(export, key, &(struct box){.ndim = 1, .start = {shard}, .size = {1}},
-                export->view->spec.ranks ? shard % export->view->spec.ranks : 0);
+        dcp_add_box(export, key, &(struct box){.ndim = 1, .start = {shard}, .size = {1}},
+                    export->view->spec.ranks ? shard % export->view->spec.ranks : 0);
 }
 
 static void cut_tensor(struct export *export, struct out_key *key)
@@ -150,12 +150,11 @@ static void cut_tensor(struct export *export, struct out_key *key)
     const struct entry *entry = key->entry;
     struct box box;
     struct error err;
-    key->shape = entry->tensor->shape;
     if (tensor_is_damaged(entry->tensor) && !export->refusal && tensor_check(entry->tensor, &err) < 0)
         export_refuse(export, "%s: %s. A view with skip= leaves it out", entry->path, err.text);
     if (shape_count(&key->shape) == 0 || (export->options->whole_chunks && !counts_wanted(export, entry))) {
         box = box_whole(&key->shape);
-        add_box(export, key, &box, 0);
+        dcp_add_box(export, key, &box, 0);
     } else if (plan->keeps_files && can_keep(entry)) {
         vec_each (piece, &entry->stored->pieces)
             if (piece->copy == 0 && piece_count(piece, key->shape.ndim) > 0)
@@ -168,7 +167,7 @@ static void cut_tensor(struct export *export, struct out_key *key)
     } else {
         for (int64_t rank = 0; rank < view->spec.ranks; rank++)
             if (view_distinct_box(view, entry, rank, &box))
-                add_box(export, key, &box, rank);
+                dcp_add_box(export, key, &box, rank);
     }
 }
 
@@ -351,14 +350,16 @@ static void free_plan(void *context)
     vec_free(&plan->chunks);
 }
 
-static void add_chunks(struct export *export, struct out_key *key)
+static void add_chunks(struct export *export, struct out_key *key, tensor_cutter *cut)
 {
     struct dcp_plan *plan = export->plan;
     const struct window *item = key->bytes ? &key->bytes->window : NULL;
     struct error err;
     key->first_chunk = plan->chunks.count;
+    if (key->entry)
+        key->shape = key->entry->tensor->shape;
     if (key->entry && !key->as_number)
-        cut_tensor(export, key);
+        cut(export, key);
     else if (item && plan->keeps_files)
         add_original(plan, (struct chunk){.key = key}, *item, key->bytes->packing);
     else
@@ -369,16 +370,19 @@ static void add_chunks(struct export *export, struct out_key *key)
         export_refuse(export, "the item %s is lost with %s", key->key, item->file->name);
 }
 
-void plan_dcp(struct export *export)
+struct dcp_plan *dcp_begin(struct export *export)
 {
     struct dcp_plan *plan = export->plan = arena_new(&export->arena, struct dcp_plan);
     arena_defer(&export->arena, free_plan, plan);
-    export->has_source_layout = export->model->from->keys.count && !export->like && !dcp_is_converted(export);
-    dcp_choose_keys(export, plan);
-    plan->keeps_files = can_keep_files(export);
+    return plan;
+}
+
+void dcp_finish(struct export *export, tensor_cutter *cut)
+{
+    struct dcp_plan *plan = export->plan;
     bool too_many = is_past_limit(export);
     for (size_t i = 0; !too_many && i < plan->keys.count; i++) {
-        add_chunks(export, &plan->keys.at[i]);
+        add_chunks(export, &plan->keys.at[i], cut);
         too_many = plan->chunks.count > MAX_PIECES;
     }
     if (too_many) {
@@ -390,4 +394,13 @@ void plan_dcp(struct export *export)
     if (export->has_source_layout)
         add_companions(export);
     add_metadata(export, plan);
+}
+
+void plan_dcp(struct export *export)
+{
+    struct dcp_plan *plan = dcp_begin(export);
+    export->has_source_layout = export->model->from->keys.count && !export->like && !dcp_is_converted(export);
+    dcp_choose_keys(export, plan);
+    plan->keeps_files = can_keep_files(export);
+    dcp_finish(export, cut_tensor);
 }

@@ -35,6 +35,13 @@ struct dcp_plan {
     int64_t owners; /* how many ranks have values of their own, and so metadata of their own; often 0 */
 };
 
+/* An export that chooses its keys itself adds them between these two calls. `cut` is then called for each tensor, with
+ * the key's shape set, and calls dcp_add_box() for each of its chunks. A file is made for each rank. */
+typedef void tensor_cutter(struct export *export, struct out_key *key);
+struct dcp_plan *dcp_begin(struct export *export) NEVER_NULL;
+void dcp_finish(struct export *export, tensor_cutter *cut);
+void dcp_add_box(struct export *export, struct out_key *key, const struct box *box, int64_t rank);
+
 void dcp_choose_keys(struct export *export, struct dcp_plan *plan);
 /* Appends a chunk as a .distcp file holds it. */
 void dcp_write_item(const struct export *export, const struct chunk *chunk, struct vfile *out);

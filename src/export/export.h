@@ -13,12 +13,13 @@ struct target {
     void (*plan)(struct export *export);
 };
 
-enum { TARGET_COUNT = 5 };
+enum { TARGET_COUNT = 6 };
 extern const struct target TARGETS[TARGET_COUNT];
 
 struct export_options {
     const struct target *target; /* or NULL */
     int64_t world_size;          /* of that target, or 0 */
+    const char *megatron_args;   /* the arguments of a Megatron job as they are typed, or NULL */
     const struct model *like;    /* or NULL */
     const char *hf_assets;       /* a resolved folder, or NULL */
     bool inexact;                /* what would resume wrongly is noted instead of refused */

@@ -220,7 +220,7 @@ static struct container container_at(struct export *export, const char *folder, 
         .steps = value_new_tuple(export->values, (struct value[]){value_new_string(export->values, name)}, 1)};
 }
 
-static const json_t *find_config(struct export *export)
+struct value export_config(struct export *export)
 {
     const char *assets = export->options->hf_assets;
     struct buffer text = {0};
@@ -229,8 +229,8 @@ static const json_t *find_config(struct export *export)
     if (assets && window_read_text(window_whole(export_open(export, assets, "config.json")), &text, &ignored) == 0)
         config = value_parse_json(export->values, buffer_text(&text), text.length, "config.json", &ignored);
     buffer_free(&text);
-    return value_is_dict(config) ? settings_json(config, &export->arena)
-                                 : model_settings(export->source, "extra/config", &export->arena);
+    const struct entry *saved = model_find(export->source->saved, "extra/config");
+    return value_is_dict(config) || !saved ? config : saved->value;
 }
 
 const struct model *plain_model(struct export *export, struct plain_form form)
@@ -242,7 +242,7 @@ const struct model *plain_model(struct export *export, struct plain_form form)
                             .fit = &conversion->fit,
                             .source = source,
                             .form = form,
-                            .config = find_config(export)};
+                            .config = settings_json(export_config(export), &export->arena)};
     struct provenance *from = &former.parts.from;
     *from = (struct provenance){.path = source->from->path,
                                 .files = source->from->files,

@@ -3,6 +3,8 @@
 
 #include "base/checked.h"
 #include "convert/carry.h"
+#include "convert/from_megatron.h"
+#include "convert/schedule.h"
 #include "model/groups.h"
 #include "tensor/derive.h"
 
@@ -15,6 +17,15 @@ const struct model *export_keep(struct export *export, const struct model *model
 {
     arena_defer(&export->arena, drop_model, (void *)model);
     return model;
+}
+
+void export_take(struct export *export, const char *glob)
+{
+    for (size_t i = 0; i < export->source->extras.count; i++) {
+        const struct entry *extra = model_extra_at(export->source, (int64_t)i);
+        if (extra && glob_matches(glob, extra->path))
+            report_taken(&export->conversion->report, extra);
+    }
 }
 
 static void free_view(void *view)
@@ -146,12 +157,18 @@ void plan_resume(struct export *export)
         check_source(export->model, report);
         export->source = export_keep(export, prime_in_memory(export->model, export->view->base, report));
     }
+    bool to_megatron = options->target ? options->target->plan == plan_megatron : saved_by_megatron(options->like);
+    if (export->holds & HOLDS_OPTIMIZER && saved_by_megatron(export->source) && !to_megatron)
+        export->source =
+            export_keep(export, from_megatron(export->source, options->target ? NULL : options->like, report));
     fit_begin(&conversion->fit, export->source, options->target ? export->source : options->like);
     arena_defer(&export->arena, free_conversion, conversion);
     carry_forgive(&conversion->fit, report);
     export->model = export->source;
     if (!report->refusal && options->target)
         options->target->plan(export);
+    else if (!report->refusal && to_megatron)
+        plan_megatron(export);
     else if (!report->refusal)
         plan_like(export);
     say_report(export, report);
@@ -181,6 +198,12 @@ static const struct {
 
 void export_describe_resume(const struct export *export, const char *path, struct buffer *out)
 {
+    if (export->conversion->flags) {
+        buffer_puts(out, "--load ");
+        json_write_string(out, path);
+        buffer_puts(out, export->conversion->flags);
+        return;
+    }
     for (size_t i = 0; i < COUNT_OF(RESUMES); i++) {
         vec_each (file, &export->files) {
             if (!text_matches_any((*file)->name, RESUMES[i].files))

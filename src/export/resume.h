@@ -9,12 +9,18 @@ struct conversion {
     struct fit fit;
     struct locations locations;
     struct report report;
+    const char *flags; /* for Megatron: what follows --load OUT in the line that says how to resume; else NULL */
 };
 
 /* resume.c: from now on the export is made of this model, cut among so many ranks if that is not 0. */
 void export_switch_to(struct export *export, const struct model *model, int64_t ranks);
 /* Takes over the reference to the model, and drops it with the export. */
 const struct model *export_keep(struct export *export, const struct model *model);
+/* Counts the source's extras that match the glob as carried. */
+void export_take(struct export *export, const char *glob);
+
+/* megatron.c: writes a save folder for the job that the template, or else the options, describe. */
+void plan_megatron(struct export *export);
 
 /* mirror.c: adds a file for each of the template's, but for those of DCP. */
 void mirror_template(struct export *export);
@@ -48,3 +54,5 @@ struct plain_form {
 };
 
 const struct model *plain_model(struct export *export, struct plain_form form);
+/* The dict of the model's config.json, or an absent value. */
+struct value export_config(struct export *export);

@@ -1,6 +1,7 @@
 /* The layouts that `convert --to` writes without a template. */
 #include "base/checked.h"
 #include "codec/pickle_json.h"
+#include "convert/schedule.h"
 #include "export/resume.h"
 #include "model/masters.h"
 
@@ -9,15 +10,6 @@ static const char CALLBACKS[] = "{\"TrainerControl\": {\"args\": {}, \"attribute
 static int64_t world_size(const struct export *export)
 {
     return export->options->world_size ? export->options->world_size : export->source->from->traits.world_size;
-}
-
-static void take_extras(struct export *export, const char *path)
-{
-    for (size_t i = 0; i < export->source->extras.count; i++) {
-        const struct entry *extra = model_extra_at(export->source, (int64_t)i);
-        if (extra && glob_matches(path, extra->path))
-            report_taken(&export->conversion->report, extra);
-    }
 }
 
 /* The Trainer's schedulers are all a LambdaLR, whose state is little more than its step. */
@@ -51,6 +43,8 @@ static void add_trainer_state(struct export *export, const char *name)
         before = rank + 1;
     if (after && checked_mul(batch, max_i64(before, 1), &total) && total % after == 0)
         batch = total / after;
+    if (batch <= 0 && after && batch_of(export->source) % after == 0)
+        batch = batch_of(export->source) / after;
     if (batch <= 0)
         report_note(report, "says train_batch_size 1 in trainer_state.json, since the source does not tell it; "
                             "transformers 4 would train with that, so correct it there, or use --like");
@@ -74,7 +68,7 @@ static void add_generators(struct export *export)
             (ranks && text_scan(name, "rng_state_#.pth", &rank) && rank >= ranks))
             continue;
         export_add_copy(export, arena_format(&export->arena, "resume/%s", name), *file, false);
-        take_extras(export, arena_format(&export->arena, "extra/%.*s", (int)strcspn(name, "."), name));
+        export_take(export, arena_format(&export->arena, "extra/%.*s", (int)strcspn(name, "."), name));
     }
 }
 
@@ -164,5 +158,6 @@ const struct target TARGETS[TARGET_COUNT] = {
     {.name = "trainer", .holds = HOLDS_ALL, .plan = plan_to_trainer},
     {.name = "trainer-fsdp", .holds = HOLDS_ALL, .plan = plan_to_trainer_fsdp},
     {.name = "dcp", .holds = HOLDS_ALL, .plan = plan_to_dcp},
+    {.name = "megatron", .holds = HOLDS_ALL, .plan = plan_megatron},
     {.name = "universal", .holds = HOLDS_ALL, .plan = plan_to_universal},
 };

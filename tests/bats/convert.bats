@@ -184,7 +184,7 @@ s["optim"]["param_groups"][1]["weight_decay"] = 0.5'
 	refused ckptfs convert src like.pt --like like.pt
 	refused ckptfs convert src out
 	says 'either --like'
-	refused ckptfs convert src out --to megatron
+	refused ckptfs convert src out --to nemo
 	says 'must be one of hf,'
 	refused ckptfs convert src out --like like.pt --world-size 2
 }
