@@ -95,7 +95,7 @@ def _model(seed):
     return transformers.LlamaForCausalLM(config)
 
 
-def _rows():
+def rows():
     """Read in order, so step n trains on the same BATCH rows however many ranks share them."""
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(small_llama.VOCABULARY, (STEPS * BATCH, LENGTH), generator=generator)
@@ -120,7 +120,7 @@ def train(job, make_model=_model):
             dataloader_pin_memory=False,
             **KINDS[job.kind](),
         )
-        trainer = transformers.Trainer(model, arguments, train_dataset=_rows(), callbacks=[recorder])
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows(), callbacks=[recorder])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train(resume_from_checkpoint=job.resume and str(job.resume))
         torch.distributed.barrier()
