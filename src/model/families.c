@@ -22,6 +22,15 @@ const char *const LORA_PARAMS[] = {
 #define MLP_NORMS "!layers.#.pre_feedforward_layernorm", "!layers.#.post_feedforward_layernorm"
 #define ROUTER "layers.#.mlp.gate"
 #define FUSED_EXPERTS "layers.#.mlp.experts.gate_up_proj", "layers.#.mlp.experts.down_proj"
+#define SINGLE_EXPERTS \
+    "layers.#.mlp.experts.#.gate_proj", "layers.#.mlp.experts.#.up_proj", "layers.#.mlp.experts.#.down_proj"
+#define SHARED_EXPERTS \
+    "layers.#.mlp.shared_experts.gate_proj", "layers.#.mlp.shared_experts.up_proj", \
+    "layers.#.mlp.shared_experts.down_proj"
+#define LATENT_ATTENTION \
+    "layers.#.self_attn.q_proj", "layers.#.self_attn.q_a_proj", "!layers.#.self_attn.q_a_layernorm", \
+    "layers.#.self_attn.q_b_proj", "layers.#.self_attn.kv_a_proj_with_mqa", "!layers.#.self_attn.kv_a_layernorm", \
+    "layers.#.self_attn.kv_b_proj", "layers.#.self_attn.o_proj"
 #define BERT_ATTENTION(at) \
     at ".self.query", at ".self.key", at ".self.value", at ".output.dense", "!" at ".output.LayerNorm"
 
@@ -72,8 +81,15 @@ const struct family FAMILIES[] = {
     {
         .model_type = "qwen3_moe",
         .modules = DECODER(ATTENTION, QK_NORMS, FUSED_EXPERTS, ROUTER, MLP, NORMS),
-        .unfused_modules = DECODER(ATTENTION, QK_NORMS, ROUTER, "layers.#.mlp.experts.#.gate_proj",
-                                   "layers.#.mlp.experts.#.up_proj", "layers.#.mlp.experts.#.down_proj", MLP, NORMS),
+        .unfused_modules = DECODER(ATTENTION, QK_NORMS, ROUTER, SINGLE_EXPERTS, MLP, NORMS),
+        .experts = &(const struct expert_matrices){
+            .gate = "gate_proj", .up = "up_proj", .down = "down_proj", .saved_block = ".mlp."},
+        .ties = DECODER_TIES,
+    },
+    {
+        .model_type = "deepseek_v3",
+        .modules = DECODER(LATENT_ATTENTION, FUSED_EXPERTS, ROUTER, SHARED_EXPERTS, MLP, NORMS),
+        .unfused_modules = DECODER(LATENT_ATTENTION, SINGLE_EXPERTS, ROUTER, SHARED_EXPERTS, MLP, NORMS),
         .experts = &(const struct expert_matrices){
             .gate = "gate_proj", .up = "up_proj", .down = "down_proj", .saved_block = ".mlp."},
         .ties = DECODER_TIES,

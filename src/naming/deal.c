@@ -42,9 +42,11 @@ const struct saved_state *misfit(const struct owner *owner, const struct weight 
     return NULL;
 }
 
+/* DeepSeek's router keeps a bias that no optimizer steps. */
 bool could_be_trained(const struct weight *weight)
 {
     return !weight->tied_to && !name_is_rank_local(weight->fqn) &&
+           !text_has_suffix(weight->fqn, ".e_score_correction_bias") &&
            dtype_is_float(dtype_part(weight->item->tensor->dtype));
 }
 

@@ -24,12 +24,17 @@ SMALL = {
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
     "num_hidden_layers": 2,
 }
+LATENT = dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 8)
+EXPERTS = {
+    "mixtral": {"num_local_experts": 11},
+    "qwen3_moe": {"num_experts": 11, "mlp_only_layers": [0]},
+    "deepseek_v3": {"n_routed_experts": 11, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1} | LATENT,
+}
 OPTIONAL_PARTS = dict.fromkeys(["attention_bias", "mlp_bias", "add_cross_attention", "is_decoder"], True)
 
 
 def config_of(family, **options):
-    experts = {"mixtral": {"num_local_experts": 11}, "qwen3_moe": {"num_experts": 11, "mlp_only_layers": [0]}}
-    return transformers.AutoConfig.for_model(family, **SMALL | experts.get(family, {}) | options)
+    return transformers.AutoConfig.for_model(family, **SMALL | EXPERTS.get(family, {}) | options)
 
 
 def causal_lm(family, **options):
@@ -96,7 +101,7 @@ def test_frozen_parameters(ckptfs, tmp_path):
     assert_unnamed(ckptfs, train(model, tmp_path / "layer")[0], "frozen")
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", EXPERTS)
 def test_experts_in_both_forms(ckptfs, tmp_path, family):
     def reform(form, source):
         (tmp_path / form).mkdir()
