@@ -22,5 +22,8 @@
 
 #define MAX_TEXT_BYTES (128 * MiB)
 #define MAX_ZIP_DIRECTORY (512 * MiB)
+#define MAX_OCDBT_MEMORY (2 * GiB)
+/* A description of a few bytes can promise any number of chunks. */
+#define MAX_ABSENT_CHUNKS ((size_t)1 << 18)
 /* What is not tensor data may unpack to this much; tensor data, to its own size and this much more. */
 #define MAX_UNPACKED_OTHER (256 * MiB)

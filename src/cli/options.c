@@ -109,7 +109,7 @@ static const struct option_row {
     const char *alias; /* Another spelling, which the help does not show. */
     const struct reading_option *reading;
 } OPTIONS[] = {
-    {"--to", "TARGET", TAKES_CONVERT, "hf, trainer, trainer-fsdp, dcp, megatron or universal", parse_target},
+    {"--to", "TARGET", TAKES_CONVERT, "hf, trainer, trainer-fsdp, dcp, megatron, universal or orbax", parse_target},
     {"--world-size", "N", TAKES_CONVERT, "the new job's number of ranks, with --to", parse_world_size},
     {"--megatron-args", "ARGS", TAKES_CONVERT, "the new job's arguments, with --to megatron",
      FIELD(settings.exports.megatron_args)},

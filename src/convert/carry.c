@@ -6,6 +6,7 @@
 #include "codec/pickle_build.h"
 #include "codec/pickle_write.h"
 #include "convert/scheduler.h"
+#include "model/optax.h"
 #include "model/steps.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
@@ -352,7 +353,9 @@ void carry_forgive(const struct fit *fit, struct report *report)
         bool is_fixed_scale = extra->topic == TOPIC_LOSS_SCALE &&
                               value_kind(value_field(extra->value, "dynamic")) == VALUE_BOOL &&
                               !value_is_true(value_field(extra->value, "dynamic"));
-        enum rule rule = rule_of(&report->arena, text_last(extra->path, '/'));
+        enum rule rule = fit->source->from->traits.is_pytree && optax_is_count(extra)
+                             ? RULE_STEP
+                             : rule_of(&report->arena, text_last(extra->path, '/'));
         double count = 0;
         entry_number(extra, &count);
         bool is_forgiven = is_empty || is_fixed_scale || is_second_copy(fit->source, extra) || rule == RULE_PER_STEP ||

@@ -221,7 +221,12 @@ void fit_groups(struct fit *fit, struct model_parts *parts, struct report *repor
     members_find(source, &matching.ours);
     members_find(template, &matching.theirs);
     fit->source_group = arena_alloc(&fit->arena, template->groups.count, sizeof *fit->source_group);
-    if (model_has_optimizer(source) && !source->groups.count && template->groups.count)
+    bool lacks_options = model_has_optimizer(source) && !source->groups.count && template->groups.count;
+    if (lacks_options && source->from->traits.is_pytree)
+        report_note(
+            report,
+            "has the template's rate and other options, since Orbax saves neither those nor the kind of optimizer");
+    else if (lacks_options)
         report_inexact(
             report, "the source has states but no groups, so the rate and the other options would be the template's");
     for (size_t g = 0; g < template->groups.count; g++) {

@@ -13,7 +13,7 @@ struct target {
     void (*plan)(struct export *export);
 };
 
-enum { TARGET_COUNT = 6 };
+enum { TARGET_COUNT = 7 };
 extern const struct target TARGETS[TARGET_COUNT];
 
 struct export_options {

@@ -16,6 +16,8 @@ core_sources += files(
   'mirror.c',
   'mirror_file.c',
   'plain_model.c',
+  'pytree.c',
+  'pytree_like.c',
   'resume.c',
   'safetensors.c',
   'state_dict.c',

@@ -5,7 +5,9 @@
 #include "convert/carry.h"
 #include "convert/from_megatron.h"
 #include "convert/schedule.h"
+#include "export/pytree.h"
 #include "model/groups.h"
+#include "model/optax.h"
 #include "tensor/derive.h"
 
 static void drop_model(void *model)
@@ -73,8 +75,13 @@ static void plan_like(struct export *export)
     fit_model(&conversion->fit, report);
     if (!conversion->fit.model)
         return;
-    locations_find(&conversion->locations, &conversion->fit, report);
     export_switch_to(export, conversion->fit.model, 0);
+    if (export->model->from->traits.is_pytree) {
+        mirror_pytrees(export);
+        check_all_written(export);
+        return;
+    }
+    locations_find(&conversion->locations, &conversion->fit, report);
     if (export->model->from->keys.count)
         plan_dcp(export);
     mirror_template(export);
@@ -156,12 +163,14 @@ void plan_resume(struct export *export)
     if (export->holds & HOLDS_OPTIMIZER) {
         check_source(export->model, report);
         export->source = export_keep(export, prime_in_memory(export->model, export->view->base, report));
+        export->source = export_keep(export, optax_to_torch(export->source));
     }
     bool to_megatron = options->target ? options->target->plan == plan_megatron : saved_by_megatron(options->like);
     if (export->holds & HOLDS_OPTIMIZER && saved_by_megatron(export->source) && !to_megatron)
         export->source =
             export_keep(export, from_megatron(export->source, options->target ? NULL : options->like, report));
-    fit_begin(&conversion->fit, export->source, options->target ? export->source : options->like);
+    fit_begin(&conversion->fit, export->source,
+              options->target ? export->source : export_keep(export, optax_to_torch(options->like)));
     arena_defer(&export->arena, free_conversion, conversion);
     carry_forgive(&conversion->fit, report);
     export->model = export->source;
@@ -186,6 +195,8 @@ static const struct {
     {(const char *const[]){"*.ckpt", NULL}, "trainer.fit(model, ckpt_path=%s)"},
     {(const char *const[]){"*/latest", NULL}, "engine.load_checkpoint(%s)"},
     {(const char *const[]){"*/pytorch_model_fsdp*", "*/random_states_*", NULL}, "accelerator.load_state(%s)"},
+    {(const char *const[]){"*/_METADATA", NULL},
+     "checkpointer.restore(%s, state); for a CheckpointManager, name it after its step"},
     {(const char *const[]){"*.metadata", NULL}, "dcp.load(state, checkpoint_id=%s)"},
     {(const char *const[]){"*/model_world_size_*", NULL},
      "manager.load_checkpoint(%s); for verl's resume_from_path it must be global_step_N/actor"},

@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "codec/pickle_json.h"
 #include "convert/schedule.h"
+#include "export/pytree.h"
 #include "export/resume.h"
 #include "model/masters.h"
 
@@ -160,4 +161,5 @@ const struct target TARGETS[TARGET_COUNT] = {
     {.name = "dcp", .holds = HOLDS_ALL, .plan = plan_to_dcp},
     {.name = "megatron", .holds = HOLDS_ALL, .plan = plan_megatron},
     {.name = "universal", .holds = HOLDS_ALL, .plan = plan_to_universal},
+    {.name = "orbax", .holds = HOLDS_ALL, .plan = plan_to_orbax},
 };

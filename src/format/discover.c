@@ -127,6 +127,9 @@ int discover_step(struct fileset *files, const char *name, units *found, struct 
 void discover_other_folders(struct fileset *files, const units *found, strings *names)
 {
     struct map used = {0};
+    vec_each (unit, found)
+        if (unit->owns_sub_folders && !*unit->folder)
+            return;
     find_used_folders(&files->arena, found, &used);
     vec_each (name, &fileset_list(files, "")->folders)
         if (**name != '.' && !name_is_temporary(*name) && !filename_is_part_folder(*name) && !map_get(&used, *name))

@@ -84,6 +84,7 @@ struct saved {
     bool shares_step;      /* One step count serves a whole group, as in ZeRO. */
     bool counts_in_ints;   /* The optimizers of its loader keep their steps as Python ints. */
     bool assets_in_parent; /* config.json and the tokenizer may lie in the folder above the root. */
+    bool is_pytree;        /* As in struct traits. */
 
     /* A reader that knows its containers declares them here, and both then lie in `model_part`. Without a
      * `model_part` they are left to be found by their keys. The optimizer is NULL if none was saved. */

@@ -7,6 +7,8 @@
 
 #define EACH_FORMAT(ROW) \
     ROW(unlistable)      \
+    ROW(orbax)           \
+    ROW(torchsnapshot)   \
     ROW(deepspeed)       \
     ROW(dcp)             \
     ROW(dcp_hf_writer)   \

@@ -28,6 +28,7 @@ struct unit {
     bool is_folder; /* The folder as a whole is in this format, and `files` is empty. */
     bool is_index;  /* It names files that other units have too. It is read first, and they are then passed over. */
     bool is_outer;  /* It lies in the folder above the root. The checkpoint is whole without it. */
+    bool owns_sub_folders; /* It is a folder, and none of those within it is another checkpoint. */
     struct numbering numbering;
     VEC(struct unit_file) files;
 };

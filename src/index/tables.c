@@ -14,7 +14,7 @@
     F(assets_in_parent, traits.assets_in_parent) F(named_by, traits.named_by) \
     F(weights_in_order, traits.weights_in_order) F(trained_key, traits.trained_key) \
     F(folder, weights.folder) F(steps, weights.steps) \
-    F(module_metadata, module_metadata) F(file_metadata, file_metadata)
+    F(module_metadata, module_metadata) F(file_metadata, file_metadata) F(is_pytree, traits.is_pytree)
 #define OPTIMIZER_FIELDS(F) \
     F(folder, container.folder) F(steps, container.steps) F(key_style, keys) F(groups_style, groups) F(by_id, by_id)
 #define KEY_FIELDS(F) \

@@ -10,6 +10,7 @@ core_sources += files(
   'lost.c',
   'masters.c',
   'model.c',
+  'optax.c',
   'optimizers.c',
   'pool.c',
   'priming.c',

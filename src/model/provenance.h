@@ -18,6 +18,7 @@ struct traits {
     bool shares_step;      /* one step count serves a whole group */
     bool counts_in_ints;   /* its trainer's optimizers keep their steps as Python ints */
     bool assets_in_parent; /* config.json and the tokenizer may lie in the folder above */
+    bool is_pytree;        /* a JAX job saved it: the states are optax's, and the options are in the job's code */
     /* The first weight and the first state that were saved as no dense tensor, each as "name (kind)"; or NULL. */
     const char *not_dense_weight, *not_dense_state;
     const char *trained_key; /* if the weights are only an average, the --model-key of the trained ones; else NULL */

@@ -35,7 +35,7 @@ static const struct {
     {"step", ONLY(FORM_SCALAR)},
     {"mu_product", ONLY(FORM_SCALAR)},
     {"eta", ONLY(FORM_SCALAR)},
-    {"mu", ONLY(FORM_SCALAR)},
+    {"mu", ONLY(FORM_SCALAR) | ONLY(FORM_POINT)}, /* ASGD's number, or optax's first moment */
     {"iter", ONLY(FORM_PER_SHARD) | ONLY(FORM_SCALAR)},
 };
 

@@ -135,6 +135,13 @@ static struct tensor *tensor_of_number(struct saved *saved, struct value value)
     return tensor;
 }
 
+/* A reader may have made the tensor of a Python number already. */
+static bool is_number(const struct tensor *tensor)
+{
+    return !tensor->shape.ndim && (tensor->dtype == DT_INT64 || tensor->dtype == DT_FLOAT64) && tensor->pieces.count &&
+           tensor->pieces.at[0].source.kind == SOURCE_CONSTANT;
+}
+
 /* A folder must not look like the file of a tensor or a value beside it. */
 static void add_folder_name(struct buffer *path, const char *name)
 {
@@ -225,7 +232,7 @@ static void place_owner(struct placer *placer, const struct optimizer *optimizer
                              .tensor = tensor,
                              .tied_to = NONE,
                              .named_by = optimizer->named_by,
-                             .is_number = tensor->pieces.count && tensor->pieces.at[0].source.kind == SOURCE_CONSTANT});
+                             .is_number = is_number(tensor)});
     }
 }
 
@@ -375,6 +382,7 @@ static void record_provenance(struct namer *namer, struct model_parts *parts)
         .shares_step = saved->shares_step,
         .counts_in_ints = saved->counts_in_ints,
         .assets_in_parent = saved->assets_in_parent,
+        .is_pytree = saved->is_pytree,
         .named_by = from->traits.named_by,
     };
     vec_each (entry, &parts->entries)

@@ -26,7 +26,7 @@ _ckptfs_value() {
             export/{model.safetensors,optim.safetensors,state.pt,optimizer.pt,dcp,hf,universal,resume}
         [[ ${COMPREPLY[0]-} != */ ]] || compopt -o nospace 2>/dev/null
         ;;
-    TARGET) _ckptfs_offer hf trainer trainer-fsdp dcp megatron universal ;;
+    TARGET) _ckptfs_offer hf trainer trainer-fsdp dcp megatron universal orbax ;;
     FORM) _ckptfs_offer npy bin safetensors pt ;;
     COLUMN) _ckptfs_offer path dtype shape count nan inf zeros min max mean rms ;;
     OPTIONS) _ckptfs_offer ro allow_other auto_unmount ;;

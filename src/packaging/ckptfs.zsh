@@ -20,7 +20,7 @@ local -A actions=(
     NAME=FILE '{compset -P 1 "*=" && _files}'
     PATH '{compadd -S "" model/ optim/ extra/ views/; compadd index.tsv info.json problems.txt param_groups.json \
         export/{model.safetensors,optim.safetensors,state.pt,optimizer.pt,dcp,hf,universal,resume}}'
-    TARGET '(hf trainer trainer-fsdp dcp megatron universal)'
+    TARGET '(hf trainer trainer-fsdp dcp megatron universal orbax)'
     FORM '(npy bin safetensors pt)'
     COLUMN '(path dtype shape count nan inf zeros min max mean rms)'
     OPTIONS '_sequence compadd - ro allow_other auto_unmount'

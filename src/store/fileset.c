@@ -12,8 +12,8 @@ static const char *const LITTER[] = {
 };
 
 static const char *const TEMPORARY[] = {
-    "*.tmp",        "*.tmp.*", ".tmp*", "tmp-*", "*.temp", "*.part", "*.partial", "*.incomplete",
-    "*.crdownload", "*.lock",  "*.bak", "*~",    "*.log",  "*.swp",  ".*.??????", NULL,
+    "*.tmp",  "*.tmp.*", ".tmp*", "tmp-*", "*.temp", "*.part",    "*.partial",         "*.incomplete", "*.crdownload",
+    "*.lock", "*.bak",   "*~",    "*.log", "*.swp",  ".*.??????", "*-checkpoint-tmp*", NULL,
 };
 
 bool name_is_temporary(const char *name)

@@ -1,0 +1,13 @@
+/* optax's Adam keeps `mu` and `nu` for each parameter, and one count for all. They are torch's `exp_avg`, `exp_avg_sq`
+ * and `step`, and the two take the same step from them. */
+#pragma once
+
+#include "model/model.h"
+
+/* Gives the model with those states under torch's names, which the caller drops. The moments keep their `root_path` and
+ * `saved_key`, and each `step` has the saved key of its count. Any other model is given as it is. */
+const struct model *optax_to_torch(const struct model *model) NEVER_NULL;
+/* optax's name for one of torch's moments, or NULL. */
+const char *optax_field(const char *state);
+/* Whether an extra is the count of some transformation. */
+bool optax_is_count(const struct entry *extra);
