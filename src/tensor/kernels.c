@@ -154,8 +154,31 @@ static void multiply(const struct matrix_product *product)
     multiply_columns(product, 0);
 }
 
+/* The lanes are added in the order that is quickest with vectors. The terms past the last full round come after them.
+ */
+static double sum_squares(const float *a, const float *b, const float *epsilon, size_t count)
+{
+    double lanes[LANES] = {0}, rest = 0;
+    for (size_t i = 0; i < count; i++) {
+        float term = epsilon ? a[i] / (sqrtf(b[i]) + *epsilon) : a[i] - b[i];
+        *(i < count - count % LANES ? &lanes[i % LANES] : &rest) += (double)term * term;
+    }
+    return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7])) + rest;
+}
+
+static double sum_squared_gaps(const float *a, const float *b, size_t count)
+{
+    return sum_squares(a, b, NULL, count);
+}
+
+static double sum_squared_updates(const float *a, const float *b, float epsilon, size_t count)
+{
+    return sum_squares(a, b, &epsilon, count);
+}
+
 const struct kernels PORTABLE_KERNELS = {
-    bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half, add_floats, add_weighted, divide, multiply,
+    bfloat16_to_float, float_to_bfloat16,   half_to_float, float_to_half, add_floats,
+    sum_squared_gaps,  sum_squared_updates, add_weighted,  divide,        multiply,
 };
 
 const struct kernels *best_kernels(void)

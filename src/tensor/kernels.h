@@ -29,6 +29,10 @@ struct kernels {
     cast_kernel *bfloat16_to_float, *float_to_bfloat16, *half_to_float, *float_to_half;
     /* `count` is a multiple of LANES. If any value is not finite, neither is some sum, and the rest is void. */
     void (*add_floats)(struct lanes *lanes, const float *values, size_t count);
+    /* The sums of the squares of a - b, and of a / (sqrt(b) + epsilon), for any count. Each term is rounded to a float
+     * before it is squared. */
+    double (*sum_squared_gaps)(const float *a, const float *b, size_t count);
+    double (*sum_squared_updates)(const float *a, const float *b, float epsilon, size_t count);
     /* Adds weight * floats[i] to sums[i], or if `is_first` stores it there. `floats` need not be aligned. */
     void (*add_weighted)(double *sums, const void *floats, double weight, size_t count, bool is_first);
     /* Stores narrow_double(sums[i] / divisor, sticky), and returns whether all are less than `limit`. */

@@ -172,6 +172,40 @@ AVX2 static void multiply(const struct matrix_product *shared)
     multiply_columns(shared, column);
 }
 
+AVX2 static inline void add_squares(__m256d sums[2], __m256 terms)
+{
+    __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(terms)),
+            high = _mm256_cvtps_pd(_mm256_extractf128_ps(terms, 1));
+    sums[0] = _mm256_fmadd_pd(low, low, sums[0]);
+    sums[1] = _mm256_fmadd_pd(high, high, sums[1]);
+}
+
+AVX2 static inline double add_lanes(const __m256d sums[2])
+{
+    __m256d four = _mm256_add_pd(sums[0], sums[1]);
+    return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+AVX2 static double sum_squared_gaps(const float *a, const float *b, size_t count)
+{
+    __m256d sums[2] = {_mm256_setzero_pd(), _mm256_setzero_pd()};
+    for (; count >= LANES; count -= LANES, a += LANES, b += LANES)
+        add_squares(sums, _mm256_sub_ps(_mm256_loadu_ps(a), _mm256_loadu_ps(b)));
+    double sum = add_lanes(sums);
+    return count ? sum + PORTABLE_KERNELS.sum_squared_gaps(a, b, count) : sum;
+}
+
+AVX2 static double sum_squared_updates(const float *a, const float *b, float epsilon, size_t count)
+{
+    __m256d sums[2] = {_mm256_setzero_pd(), _mm256_setzero_pd()};
+    for (; count >= LANES; count -= LANES, a += LANES, b += LANES) {
+        __m256 divisors = _mm256_add_ps(_mm256_sqrt_ps(_mm256_loadu_ps(b)), _mm256_set1_ps(epsilon));
+        add_squares(sums, _mm256_div_ps(_mm256_loadu_ps(a), divisors));
+    }
+    double sum = add_lanes(sums);
+    return count ? sum + PORTABLE_KERNELS.sum_squared_updates(a, b, epsilon, count) : sum;
+}
+
 static bool processor_has_them(void)
 {
     unsigned a = 0, b = 0, c = 0, d = 0;
@@ -181,8 +215,9 @@ static bool processor_has_them(void)
 
 const struct kernels *avx2_kernels(void)
 {
-    static const struct kernels kernels = {bfloat16_to_float, float_to_bfloat16, half_to_float, float_to_half,
-                                           add_floats,        add_weighted,      divide,        multiply};
+    static const struct kernels kernels = {
+        bfloat16_to_float, float_to_bfloat16,   half_to_float, float_to_half, add_floats,
+        sum_squared_gaps,  sum_squared_updates, add_weighted,  divide,        multiply};
     static atomic_int known; /* cpuid is slow in a virtual machine */
     if (known == 0)
         known = processor_has_them() ? 1 : -1;

@@ -125,6 +125,28 @@ static void sums_agree(void)
     }
 }
 
+static void sums_of_pairs_agree(void)
+{
+    float a[100], b[100];
+    for (int number = 0; number < 2000; number++) {
+        check_case("%d", number);
+        size_t count = random_below(COUNT_OF(a) + 1);
+        double gaps = 0, updates = 0;
+        for (size_t i = 0; i < count; i++) {
+            a[i] = random_finite(false);
+            b[i] = fabsf(random_finite(false));
+            gaps += pow((double)a[i] - b[i], 2);
+            updates += pow(a[i] / (sqrt((double)b[i]) + 0.125), 2);
+        }
+        double got[] = {best_kernels()->sum_squared_gaps(a, b, count),
+                        best_kernels()->sum_squared_updates(a, b, 0.125F, count)};
+        double wanted[] = {PORTABLE_KERNELS.sum_squared_gaps(a, b, count),
+                           PORTABLE_KERNELS.sum_squared_updates(a, b, 0.125F, count)};
+        CHECK_BYTES(got, wanted, sizeof got);
+        CHECK(fabs(got[0] - gaps) <= 1e-6 * gaps && fabs(got[1] - updates) <= 1e-6 * updates);
+    }
+}
+
 /* -0 equals 0, so which of them is kept as an extreme depends on the order of the comparisons. */
 static void extremes_agree_on_the_sign_of_zero(void)
 {
@@ -162,6 +184,7 @@ const struct test TESTS[] = {
     TEST(random_floats_narrow_alike),
     TEST(every_length_and_alignment_casts_alike),
     TEST(sums_agree),
+    TEST(sums_of_pairs_agree),
     TEST(a_value_that_is_not_finite_spoils_a_sum),
     TEST(extremes_agree_on_the_sign_of_zero),
     {NULL},
