@@ -88,13 +88,34 @@ static int parse_rename(struct spec *spec, char *value, struct error *err)
     return 0;
 }
 
-static const struct {
-    const char *name;
-    int (*parse)(struct spec *spec, char *value, struct error *err);
-} TERMS[] = {
-    {"flat", parse_flat},       {"tp", parse_tp},     {"split", parse_split}, {"dtype", parse_dtype},
-    {"weights", parse_weights}, {"only", parse_only}, {"skip", parse_skip},   {"rename", parse_rename},
+static int parse_dim0(struct spec *spec, char *value, struct error *err)
+{
+    return add_cut(spec, CUT_AXIS, 0, value, err);
+}
+
+static int parse_saved(struct spec *spec, char *value, struct error *err)
+{
+    spec->saved = true;
+    return *value ? fail(err, ENOENT, "takes no value") : 0;
+}
+
+static const struct term TERMS[] = {
+    {"dim0", "N", "cut axis 0 among N ranks, as DTensor does; dim1=N and so on cut other axes", parse_dim0},
+    {"flat", "N", "flatten, pad and cut in N equal parts, as ZeRO-3 does", parse_flat},
+    {"tp", "N", "cut among N tensor-parallel ranks, as the split terms say", parse_tp},
+    {"split", "GLOB:AXIS", "the parameters that tp cuts, and on which axis", parse_split},
+    {"dtype", "T", "cast floating-point weights and states, as to bfloat16 or float32", parse_dtype},
+    {"weights", "master", "show each weight's fp32 master under model/", parse_weights},
+    {"only", "GLOB", "keep just the paths that match", parse_only},
+    {"skip", "GLOB", "drop the paths that match", parse_skip},
+    {"rename", "FROM:TO", "replace a prefix of the names", parse_rename},
+    {"saved", NULL, "the pieces that each rank wrote; it takes no other term", parse_saved},
 };
+
+const struct term *spec_term(size_t index)
+{
+    return index < COUNT_OF(TERMS) ? &TERMS[index] : NULL;
+}
 
 static char *trim(char *text)
 {
@@ -109,22 +130,21 @@ static int parse_term(struct spec *spec, char *value, struct error *err)
     const char *name = trim(strsep(&value, "="));
     struct nearest nearest = {name};
     int64_t axis;
-    if (!value && text_is(name, "saved")) {
-        spec->saved = true;
-        return 0;
-    }
     value = value ? trim(value) : arena_strdup(&spec->arena, "");
     if (text_scan(name, "dim#", &axis))
         return add_cut(spec, CUT_AXIS, axis, value, err);
-    nearest_consider(&nearest, "dim0");
-    nearest_consider(&nearest, "saved");
     for (size_t i = 0; i < COUNT_OF(TERMS); i++) {
         if (text_is(name, TERMS[i].name))
             return TERMS[i].parse(spec, value, err);
         nearest_consider(&nearest, TERMS[i].name);
     }
-    return fail(err, ENOENT, "is not known; %s%s", nearest.best ? "the nearest is " : "the terms are ",
-                nearest.best ? nearest.best : "dimK=N, flat=N, tp=N, split, dtype, weights, only, skip and rename");
+    if (nearest.best)
+        return fail(err, ENOENT, "is not known; the nearest is %s", nearest.best);
+    error_set(err, ENOENT, "is not known; the terms are");
+    for (size_t i = 0; i < COUNT_OF(TERMS); i++)
+        error_append(err, " %s,", TERMS[i].name);
+    error_append(err, " and `ckptfs help views` describes them");
+    return -1;
 }
 
 static int check_whole(const struct spec *spec, size_t terms, struct error *err)

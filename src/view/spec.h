@@ -29,6 +29,17 @@ struct spec {
     struct arena arena;
 };
 
+/* A row of the table from which terms are parsed, described in `ckptfs help views`, and completed. */
+struct term {
+    const char *name;
+    const char *value; /* What the help calls it: in capitals, unless it is the only one. NULL if there is none. */
+    const char *help;
+    int (*parse)(struct spec *spec, char *value, struct error *err);
+};
+
+/* NULL past the last. */
+const struct term *spec_term(size_t index);
+
 /* `separators` is "," or "\r\n". The spec needs freeing even on failure. */
 int spec_parse(struct spec *spec, const char *text, const char *separators, struct error *err);
 void spec_free(struct spec *spec);
