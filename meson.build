@@ -19,7 +19,11 @@ add_project_arguments(
 )
 
 # A static program is asked for with -Dc_link_args=-static.
-is_static = get_option('c_link_args').contains('-static')
+is_static_program = get_option('c_link_args').contains('-static')
+# pyproject.toml asks for the contents of a wheel, in which all but the C library is static if the system has it so.
+is_wheel = get_option('python.purelibdir') != ''
+is_static = is_static_program or is_wheel
+unistring = cc.find_library('unistring', has_headers: 'unistr.h', static: is_static, required: not is_wheel)
 xxhash = dependency('libxxhash', static: is_static)
 libraries = [
   xxhash,
@@ -28,7 +32,7 @@ libraries = [
   dependency('libpcre2-8', version: '>= 10.30', static: is_static),
   dependency('libzstd', static: is_static),
   dependency('zlib', static: is_static),
-  cc.find_library('unistring', has_headers: 'unistr.h', static: is_static),
+  unistring.found() ? unistring : cc.find_library('unistring', has_headers: 'unistr.h'),
   dependency('threads'),
   cc.find_library('m'),
 ]
@@ -38,10 +42,20 @@ if cc.has_header('xxh_x86dispatch.h', dependencies: xxhash) and cc.has_function(
 endif
 
 subdir('src')
-subdir('tests')
 
 fuse_interface = '-DFUSE_USE_VERSION=' + (fuse.version().version_compare('>= 3.12') ? '312' : '35')
-ckptfs = executable('ckptfs', program_sources, c_args: fuse_interface, dependencies: [core, fuse], install: true)
+ckptfs = executable('ckptfs', program_sources,
+  c_args: fuse_interface,
+  dependencies: [core, fuse],
+  # The program does not load the library. This makes `ninja ckptfs` build all that `meson install` needs.
+  link_depends: is_static_program ? [] : libckptfs,
+  install: true,
+)
+if is_wheel
+  subdir_done()
+endif
+
+subdir('tests')
 foreach name, sources : test_file_systems
   executable(name, sources, dependencies: [fuse, dependency('threads')])
 endforeach

@@ -28,3 +28,8 @@ core = declare_dependency(
   include_directories: '.',
   dependencies: libraries,
 )
+
+if not is_static_program
+  subdir('library')
+  subdir('python/ckptfs')
+endif

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The build puts the Python package together here.
+sys.path.insert(0, str(Path(os.environ.get("CKPTFS_BUILD", ROOT / "build")) / "src" / "python"))
 
 
 class Ckptfs:
