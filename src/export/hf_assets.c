@@ -41,6 +41,10 @@ static const char *const ASSETS[] = {
     "*processing_*.py",
     NULL,
 };
+/* Those that go with the weights. The rest prepare the model's input, and an adapter may have its own. */
+static const char *const OF_MODEL[] = {CONFIG, "generation_config.json", "quant*", "configuration_*", "modeling_*",
+                                       NULL};
+static const char *const OF_PROCESSOR[] = {"*processor_config.json", "*processing_*.py", NULL};
 /* Weights, training state and documents, of which nobody needs to hear that they are left out. */
 static const char *const NOT_ASSETS[] = {
     "*.safetensors",
@@ -70,6 +74,7 @@ struct assets {
     const struct listing *listing;
     struct map taken;
     strings texts; /* the configs and the code that were taken, which may name more code */
+    enum { WANTS_ALL, WANTS_TOKENIZER, WANTS_MODEL } wants;
 };
 
 static struct file *open_asset(struct assets *assets, const char *name)
@@ -99,6 +104,7 @@ static const char *changed_dtype(const struct model *model, bool is_changed)
         const struct tensor *weight = param->weight ? param->weight->tensor : NULL;
         if (!weight || !dtype_is_float(weight->dtype))
             continue;
+        is_changed |= weight->derivation && model->from->remade_from; /* It may have been made of masters. */
         is_changed |= weight->dtype != model_param_at(model->saved, param->number)->weight->tensor->dtype;
         elements[weight->dtype] += (uint64_t)shape_count(&weight->shape);
         most = elements[weight->dtype] > elements[most] ? weight->dtype : most;
@@ -127,9 +133,30 @@ static bool add_edited_config(struct export *export, const char *text)
     return true;
 }
 
+static bool is_wanted(const struct assets *assets, const char *name)
+{
+    bool is_of_model = text_matches_any(name, OF_MODEL) || text_matches_any(name, OF_PROCESSOR);
+    if (assets->export->source->from->adapter_folder && text_is(name, ADAPTER_CONFIG))
+        return false;
+    return assets->wants == WANTS_ALL || is_of_model == (assets->wants == WANTS_MODEL) ||
+           (assets->wants == WANTS_MODEL && text_has_suffix(name, ".py"));
+}
+
+static bool has_file(const struct export *export, const char *name)
+{
+    vec_each (file, &export->files)
+        if (text_is(text_after((*file)->name, "hf/"), name))
+            return true;
+    return false;
+}
+
 static void take(struct assets *assets, const char *name)
 {
     struct export *export = assets->export;
+    if (!is_wanted(assets, name) || (assets->wants == WANTS_MODEL && has_file(export, name))) {
+        map_put(&assets->taken, name, export);
+        return;
+    }
     struct file *file = open_asset(assets, name);
     struct error trouble = {0};
     bool may_name_code = text_has_suffix(name, "config.json") || text_has_suffix(name, ".py");
@@ -200,9 +227,29 @@ static enum hf_library library_of(struct assets *assets)
     bool is_wrapped = false;
     model_each_param (param, assets->export->model)
         is_wrapped |= text_after(param->fqn, "base_model.") != NULL;
-    if (map_get(&assets->taken, ADAPTER_CONFIG) && (!config || is_wrapped))
+    if (map_get(&assets->taken, ADAPTER_CONFIG) && is_wanted(assets, ADAPTER_CONFIG) && (!config || is_wrapped))
         return HF_PEFT;
     return text && strstr(text, "\"_diffusers_version\"") ? HF_DIFFUSERS : HF_TRANSFORMERS;
+}
+
+static void assets_free(struct assets *assets)
+{
+    vec_free(&assets->texts);
+    map_free(&assets->taken);
+    fileset_free(&assets->files);
+}
+
+/* An adapter may have been trained with more tokens, or another chat template. Returns whether it has a tokenizer. */
+static bool add_adapters_tokenizer(struct export *export, const char *folder)
+{
+    struct assets assets = {.export = export, .wants = WANTS_TOKENIZER};
+    fileset_init(&assets.files, folder);
+    assets.listing = fileset_list(&assets.files, "");
+    bool has_tokenizer = listing_find(assets.listing, "tokenizer_config.json");
+    if (has_tokenizer)
+        take_all(&assets);
+    assets_free(&assets);
+    return has_tokenizer;
 }
 
 /* Returns whether the folder has a config. Without one, only the folder of --hf-assets gives anything. */
@@ -213,13 +260,13 @@ static bool add_from(struct export *export, const char *root, const char *folder
     assets.listing = fileset_list(&assets.files, folder);
     bool has_config = listing_find(assets.listing, CONFIG) || listing_find(assets.listing, ADAPTER_CONFIG);
     if (has_config || export->options->hf_assets) {
+        const char *adapter = export->options->hf_assets ? NULL : export->source->from->adapter_folder;
+        assets.wants = adapter && add_adapters_tokenizer(export, adapter) ? WANTS_MODEL : WANTS_ALL;
         take_all(&assets);
         note_others(&assets);
         *library = library_of(&assets);
     }
-    vec_free(&assets.texts);
-    map_free(&assets.taken);
-    fileset_free(&assets.files);
+    assets_free(&assets);
     return has_config;
 }
 
@@ -227,7 +274,8 @@ static bool add_from(struct export *export, const char *root, const char *folder
 static const char *folder_of_weights(struct export *export)
 {
     struct error ignored;
-    model_each_param (param, export->source->saved) {
+    const struct model *remade_from = export->source->from->remade_from;
+    model_each_param (param, remade_from ? remade_from : export->source->saved) {
         struct tensor *stored = param->weight ? param->weight->stored : NULL;
         const struct file *file = stored && tensor_pieces(stored, &ignored) == 0 && stored->pieces.count
                                       ? piece_file(stored->pieces.at)

@@ -218,7 +218,7 @@ static const struct entry *cast_entry(struct editor *editor, const struct edit *
     struct entry *copy = builder_copy_entry(&editor->builder, entry);
     copy->tensor = rule ? tensor_scaled(arena, entry->tensor, tensor_reshape(arena, rule->scales, &rule->scales_shape),
                                         rule->block, edit->dtype)
-                        : tensor_cast(arena, entry->tensor, edit->dtype);
+                        : tensor_recast(arena, entry->tensor, edit->dtype);
     return copy;
 }
 

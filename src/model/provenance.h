@@ -70,4 +70,6 @@ struct provenance {
     struct value file_metadata;   /* the `__metadata__` of the model's safetensors files */
     VEC(struct saved_optimizer) optimizers;
     VEC(struct flat_key) keys;
+    const struct model *remade_from; /* the checkpoint's own model, if this one was remade from it (remake.h) */
+    const char *adapter_folder;      /* of an adapter that has been merged in, or NULL */
 };

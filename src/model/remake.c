@@ -54,6 +54,7 @@ struct remake *remake_begin(const struct model *base, struct remake_options opti
     arena_defer(arena, free_parts, parts);
     remake->heirs = xcalloc(base->params.count, sizeof *remake->heirs);
     parts->from = *base->from;
+    parts->from.remade_from = base->from->remade_from ? base->from->remade_from : base->saved;
     parts->from.module_metadata = options.keeps_keys ? base->module_metadata : (struct value){0};
     parts->from.keys.count = options.keeps_keys ? parts->from.keys.count : 0;
     parts->from.traits.order_known &= options.keeps_order;
@@ -86,6 +87,11 @@ struct arena *remake_arena(struct remake *remake)
 struct pickle *remake_heap(struct remake *remake)
 {
     return remake->heap;
+}
+
+struct provenance *remake_provenance(struct remake *remake)
+{
+    return &remake->parts->from;
 }
 
 void remake_set_extra(struct remake *remake, const char *path, struct value value)
@@ -133,8 +139,10 @@ static struct param *new_param(struct remake *remake, const char *fqn, const str
     return &remake->parts->params.at[number];
 }
 
-int remake_add_weight(struct remake *remake, const char *fqn, struct tensor *weight, struct error *err)
+int remake_add_tied_weight(struct remake *remake, const char *fqn, struct tensor *weight, const char *tied_to,
+                           struct error *err)
 {
+    const int64_t *owner = tied_to ? map_get(&remake->numbers, tied_to) : NULL;
     const struct param *param = new_param(remake, fqn, NULL, err);
     if (!param)
         return -1;
@@ -142,9 +150,15 @@ int remake_add_weight(struct remake *remake, const char *fqn, struct tensor *wei
                                                      .number = param->number,
                                                      .path = path_of_weight(remake_arena(remake), fqn),
                                                      .tensor = weight,
-                                                     .tied_to = NONE,
+                                                     .stored = weight,
+                                                     .tied_to = owner ? *owner : NONE,
                                                      .saved_key = ""});
     return 0;
+}
+
+int remake_add_weight(struct remake *remake, const char *fqn, struct tensor *weight, struct error *err)
+{
+    return remake_add_tied_weight(remake, fqn, weight, NULL, err);
 }
 
 static const struct entry *entry_like(const struct param *param, const struct entry *like)

@@ -38,10 +38,15 @@ struct remake *remake_begin(const struct model *base, struct remake_options opti
 /* These two live as long as the result. */
 struct arena *remake_arena(struct remake *remake) NEVER_NULL;
 struct pickle *remake_heap(struct remake *remake) NEVER_NULL;
+/* That of the result, which starts as a copy of the base's. */
+struct provenance *remake_provenance(struct remake *remake) NEVER_NULL;
 /* Appends a parameter. Fails if its name is taken, or if its sources differ in their states or groups. */
 int remake_add(struct remake *remake, const struct recipe *recipe, struct error *err);
 /* Appends a weight that the base does not have, and that is not trained. */
 int remake_add_weight(struct remake *remake, const char *fqn, struct tensor *weight, struct error *err);
+/* The same, as a second name of an earlier new parameter unless `tied_to` is NULL. */
+int remake_add_tied_weight(struct remake *remake, const char *fqn, struct tensor *weight, const char *tied_to,
+                           struct error *err);
 /* Gives the extra at this path another plain value, and adds it if need be. */
 void remake_set_extra(struct remake *remake, const char *path, struct value value);
 void remake_set_group(struct remake *remake, size_t group, struct value options);

@@ -97,16 +97,16 @@ bool tensors_agree(struct tensor *a, struct tensor *b)
     if (a->dtype != b->dtype || !shape_equal(&a->shape, &b->shape))
         return false;
     struct region ours = region_whole(a), theirs = region_whole(b);
-    struct error ignored;
+    struct error unread = {0};
     char *blocks = xcalloc(2, COMPARE_BYTES);
     bool same = true;
     for (uint64_t at = 0, total = tensor_bytes(a); same && at < total; at += COMPARE_BYTES) {
         size_t length = min_u64(COMPARE_BYTES, total - at);
-        if (region_read(&ours, a->dtype, at, length, blocks, &ignored) < 0 ||
-            region_read(&theirs, a->dtype, at, length, blocks + COMPARE_BYTES, &ignored) < 0)
+        if (region_read(&ours, a->dtype, at, length, blocks, &unread) < 0 ||
+            region_read(&theirs, a->dtype, at, length, blocks + COMPARE_BYTES, &unread) < 0)
             break;
         same = memcmp(blocks, blocks + COMPARE_BYTES, length) == 0;
     }
     free(blocks);
-    return same;
+    return same && unread.code != EDOM; /* A sum that refuses its NaN is not lost. */
 }
