@@ -22,16 +22,17 @@ static struct path_node *add_node(struct path_tree *tree, struct path_node *fold
     return node;
 }
 
-void path_tree_add(struct path_tree *tree, const char *path, const void *thing)
+void path_tree_add(struct path_tree *tree, const char *path, const void *thing, bool is_listed)
 {
     struct path_node *folder = &tree->root;
     for (const char *slash; (slash = strchr(path, '/')); path = slash + 1) {
         char *name = xstrndup(path, (size_t)(slash - path));
         struct path_node *child = map_get_in(&tree->nodes, folder, name);
         folder = child ? child : add_node(tree, folder, arena_strdup(&tree->arena, name), NULL);
+        folder->is_listed |= is_listed;
         free(name);
     }
-    add_node(tree, folder, path, thing);
+    add_node(tree, folder, path, thing)->is_listed = is_listed;
 }
 
 void path_tree_free(struct path_tree *tree)

@@ -53,7 +53,8 @@ int open_path(struct invocation *call, struct tree *tree, const char *path, stru
 
 int open_checkpoint(struct invocation *call, const char *path, struct opened *opened, struct error *err)
 {
-    *opened = (struct opened){.tree = open_tree(call, path, err)};
+    path = run_follow_latest(path, &call->arena, err);
+    *opened = (struct opened){.tree = path ? open_tree(call, path, err) : NULL};
     if (!opened->tree)
         return -1;
     if (opened->tree->top->is_run ? tree_refuse_run(opened->tree, path, err)

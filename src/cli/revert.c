@@ -8,7 +8,10 @@ static int revert_all(struct invocation *call, struct error *err)
 {
     struct location location;
     struct place place = {0};
-    int rc = location_find(&location, call->operands.at[0], err);
+    const char *given = run_follow_latest(call->operands.at[0], &call->arena, err);
+    if (!given)
+        return -1;
+    int rc = location_find(&location, given, err);
     char *path = location_path(&location);
     if (rc == 0 && location.is_run)
         rc = fail(err, EINVAL, "%s: is a run of checkpoints; name one of them", call->operands.at[0]);

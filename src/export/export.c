@@ -74,7 +74,7 @@ struct export *export_make(const struct export_kind *kind, const struct view *vi
     export_account(export);
     map_free(&export->accounted);
     for (size_t i = 0; kind->is_folder && i < export->files.count; i++)
-        path_tree_add(&export->tree, strchr(export->files.at[i]->name, '/') + 1, export->files.at[i]);
+        path_tree_add(&export->tree, strchr(export->files.at[i]->name, '/') + 1, export->files.at[i], true);
     return export;
 }
 

@@ -176,9 +176,9 @@ void plan_resume(struct export *export)
     export->model = export->source;
     if (!report->refusal && options->target)
         options->target->plan(export);
-    else if (!report->refusal && to_megatron)
+    else if (!report->refusal && to_megatron && value_is_set(megatron_args(options->like)))
         plan_megatron(export);
-    else if (!report->refusal)
+    else if (!report->refusal) /* A training loop of the user's own around Megatron-Core saves no arguments. */
         plan_like(export);
     say_report(export, report);
 }

@@ -1,6 +1,7 @@
 #include "format/format.h"
 
 #include "format/discover.h"
+#include "format/table.h"
 
 /* Whether an index has read some of the unit's files already. */
 static bool was_read(const struct saved *saved, const struct unit *unit)
@@ -85,6 +86,9 @@ static int read_units(struct saved *saved, const units *found, struct error *err
         if (!found->at[i].is_index && read_unit(saved, &found->at[i], i, err) < 0)
             return -1;
     note_unlistable(saved, found);
+    format_each (format)
+        if ((*format)->recognise && (*format)->recognise(saved, err) < 0)
+            return -1;
     if (saved->writer)
         saved->format = saved->writer;
     saved_sort_parts(saved);

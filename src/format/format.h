@@ -20,6 +20,9 @@ void location_init_files(const struct location *location, struct fileset *files)
 /* The root, joined with `only`. The caller frees it. */
 char *location_path(const struct location *location) NEVER_NULL;
 
+/* For a command that needs one checkpoint. If the path is a run whose trainer has recorded its last step, gives the
+ * path of that step, in the arena. Otherwise it gives the path itself. NULL if the record is damaged. */
+const char *run_follow_latest(const char *path, struct arena *arena, struct error *err);
 /* The checkpoints of a run folder, but for saves that are still being written. The names go into the arena. */
 void run_list(const char *root, struct arena *arena, strings *names);
 /* What run_list leaves out, though it is named like a step that is listed or holds part of a checkpoint. */

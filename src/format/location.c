@@ -146,6 +146,25 @@ int location_find(struct location *location, const char *path, struct error *err
     return 0;
 }
 
+const char *run_follow_latest(const char *path, struct arena *arena, struct error *err)
+{
+    struct fileset files;
+    const char *step = NULL;
+    int rc = 0;
+    fileset_init(&files, path);
+    format_each (format)
+        if (rc == 0 && !step && (*format)->latest_step)
+            rc = (*format)->latest_step(&files, &step, err);
+    if (rc < 0 || step) {
+        struct location location;
+        if (location_find(&location, path, &(struct error){0}) == 0 && location.is_run)
+            path = rc < 0 ? NULL : arena_format(arena, "%s/%s", location.root, step);
+        location_free(&location);
+    }
+    fileset_free(&files);
+    return path;
+}
+
 void location_init_files(const struct location *location, struct fileset *files)
 {
     fileset_init(files, location->root);

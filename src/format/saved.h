@@ -27,7 +27,9 @@ struct item {
     bool is_side_root; /* It is the root of a part whose file name says that it is neither model nor optimizer. */
     bool sharded;      /* Rank files recorded how it is cut. */
     bool lost;         /* Its name is known, and nothing else. */
+    bool is_unlisted;  /* What it holds is shown elsewhere, so under extra/ it opens without being listed. */
 
+    const char *former_name;        /* For a weight, the name under which an earlier release showed it; or NULL. */
     const struct parallel_cut *cut; /* It may be set for the dict of a parameter's states. */
 
     struct claims *claims; /* what files have said of it, until that is settled */
@@ -87,9 +89,11 @@ struct saved {
     bool is_pytree;        /* As in struct traits. */
 
     /* A reader that knows its containers declares them here, and both then lie in `model_part`. Without a
-     * `model_part` they are left to be found by their keys. The optimizer is NULL if none was saved. */
+     * `model_part` they are left to be found by their keys. The optimizer is NULL if none was saved. It is the model
+     * itself if its states lie among the weights, as "optimizer.state.<state>.<name>". */
     struct item *model, *optimizer;
     struct part *model_part;
+    struct value groups; /* The declared optimizer's groups, where no item has them with their members; or absent. */
 
     VEC(struct part *) parts;
     VEC(struct dcp_key) dcp_keys;

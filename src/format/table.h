@@ -10,6 +10,7 @@
     ROW(orbax)           \
     ROW(torchsnapshot)   \
     ROW(deepspeed)       \
+    ROW(megatron)        \
     ROW(dcp)             \
     ROW(dcp_hf_writer)   \
     ROW(counted_files)   \

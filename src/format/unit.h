@@ -70,6 +70,12 @@ struct format {
     /* Reads a pointer file in the root, and sets `*folder` to the sub-folder that it names, or leaves it NULL. The
      * checkpoint is then that sub-folder. */
     int (*follow_pointer)(struct fileset *files, const char **folder, struct error *err);
+    /* The same for a folder that stays a run: the pointer only chooses the step where one checkpoint is needed. It is
+     * called for any path, so it must not list the root without cause. */
+    int (*latest_step)(struct fileset *files, const char **step, struct error *err);
+    /* Is called once all units have been read. A framework that saves in a general format finds its marks here, and
+     * adds what only it can tell. It fails only past a limit. */
+    int (*recognise)(struct saved *saved, struct error *err);
     /* Whether the root is in this format, and a trainer has put its own files for it in the folder above. It is called
      * for every step of a run, so it must not list that folder without cause. */
     bool (*shares_parent)(const char *root);

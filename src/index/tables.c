@@ -31,7 +31,8 @@
 #define ENTRY_FIELDS(F) \
     F(path, path) F(role, role) F(param, number) F(fqn, fqn) F(state, state) F(stored, tensor) F(value, value) \
     F(named_by, named_by) F(saved_key, saved_key) F(tied_to, tied_to) F(is_master, is_master) \
-    F(is_number, is_number) F(topic, topic) F(has_flat_key, has_flat_key) F(former_path, former_path)
+    F(is_number, is_number) F(topic, topic) F(has_flat_key, has_flat_key) F(former_path, former_path) \
+    F(is_unlisted, is_unlisted)
 // clang-format on
 
 struct field {
@@ -96,13 +97,14 @@ static const char SCHEMA[] =
     "  CASE named_by WHEN 0 THEN 'saved' WHEN 1 THEN 'user' WHEN 2 THEN 'order' WHEN 4 THEN 'architecture'"
     "  ELSE 'none' END AS named_by,"
     "  saved_key, CASE WHEN role < 2 THEN fqn END AS fqn, state, xxh128"
-    "  FROM entries JOIN stored ON stored.id = entries.stored LEFT JOIN digests ON digests.id = stored.id;"
+    "  FROM entries JOIN stored ON stored.id = entries.stored LEFT JOIN digests ON digests.id = stored.id"
+    "  WHERE NOT is_unlisted;"
     "CREATE VIEW shards AS SELECT entries.path AS path, json_extract(p.value, '$[1]') AS rank, files.name AS file,"
     "  json_extract(p.value, '$[2]') AS offsets, json_extract(p.value, '$[3]') AS sizes,"
     "  CASE WHEN json_extract(p.value, '$[8]') >= 0 THEN json_extract(p.value, '$[7]') END AS flat_start,"
     "  nullif(json_extract(p.value, '$[8]'), -1) AS flat_count, coalesce(json_extract(p.value, '$[9]'), 0) AS replica"
     "  FROM entries JOIN pieces ON pieces.id = entries.stored JOIN json_each(pieces.list) AS p"
-    "  LEFT JOIN files ON files.id = json_extract(p.value, '$[0]');";
+    "  LEFT JOIN files ON files.id = json_extract(p.value, '$[0]') WHERE NOT is_unlisted;";
 
 /* The schema is sealed too, so that a flipped bit in the name of a column shows. What a user adds after it is not. */
 static const char *const SEALED[] = {

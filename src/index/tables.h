@@ -8,7 +8,7 @@
 #include "index/index.h"
 
 /* Raise it whenever a reader or the naming would find something else in the same files. */
-#define INDEX_VERSION 7
+#define INDEX_VERSION 8
 
 /* A tensor whose pieces are loaded on demand. */
 struct stored_tensor {

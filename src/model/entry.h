@@ -43,6 +43,7 @@ struct entry {
     enum topic topic;
     const char *saved_key;
     bool has_flat_key; /* it was saved under a flat key, alone or within a larger item */
+    bool is_unlisted;  /* it is an extra that other entries show in a better form, so it only opens by its path */
     int64_t shards;
 
     /* These are set if the overlay has changed it. */

@@ -64,7 +64,7 @@ const char *builder_index_names(struct builder *builder)
         map_put(&names->extras, extra->path, extra);
         if (extra->former_path)
             map_put(&names->extras, extra->former_path, extra);
-        path_tree_add(&names->tree, text_after(extra->path, "extra/"), extra);
+        path_tree_add(&names->tree, text_after(extra->path, "extra/"), extra, !extra->is_unlisted);
     }
     buffer_free(&scratch);
     if (model->names)
@@ -151,7 +151,7 @@ void model_entries(const struct model *model, entry_list *list)
             vec_push(list, param->states[i]);
     }
     for (size_t i = 0; i < model->extras.count; i++)
-        if (model_extra_at(model, (int64_t)i))
+        if (model_extra_at(model, (int64_t)i) && !model_extra_at(model, (int64_t)i)->is_unlisted)
             vec_push(list, model_extra_at(model, (int64_t)i));
 }
 

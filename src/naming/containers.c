@@ -295,12 +295,13 @@ static void prefer_state_dicts(struct namer *namer)
 static bool take_declared(struct namer *namer)
 {
     struct saved *saved = namer->saved;
-    enum key_style style;
+    enum key_style style = KEYS_PREFIXED;
     if (!saved->model_part || namer->options->model_key || namer->options->optim_key)
         return false;
     namer->model = saved->model;
     namer->model_part = saved->model_part;
-    if (saved->optimizer && is_optimizer(saved, saved->optimizer, saved->model_part, &style))
+    if (saved->optimizer &&
+        (saved->optimizer == saved->model || is_optimizer(saved, saved->optimizer, saved->model_part, &style)))
         vec_push(&namer->optimizers,
                  (struct optimizer){.item = saved->optimizer, .part = saved->model_part, .style = style});
     return true;

@@ -63,7 +63,7 @@ static void name_weights(struct namer *namer)
             (*part)->incomplete && (namer->model ? *part == namer->model_part : (*part)->role == PART_MAIN);
     vec_each (weight, &namer->weights) {
         vec_push(&names, weight->saved_name);
-        vec_push(&former, weight->saved_name);
+        vec_push(&former, weight->item->former_name ? weight->item->former_name : weight->saved_name);
     }
     shorten_names_as_before(arena, former.at, former.count);
     shorten_names(arena, names.at, names.count);
@@ -114,8 +114,10 @@ static void place(struct placer *placer, struct item *item, struct entry entry)
     entry.saved_key = saved_key_of(arena, item);
     entry.fqn = entry.fqn ? entry.fqn : *entry.saved_key ? entry.saved_key : item->name;
     entry.topic = entry.role == ROLE_EXTRA ? topic_of(&entry) : TOPIC_OTHER;
-    for (const struct item *above = item; above && placer->namer->saved->dcp_keys.count; above = above->parent)
-        entry.has_flat_key |= above->key != NULL;
+    for (const struct item *above = item; above; above = above->parent) {
+        entry.has_flat_key |= above->key && placer->namer->saved->dcp_keys.count;
+        entry.is_unlisted |= above->is_unlisted && entry.role == ROLE_EXTRA;
+    }
     item->path = entry.path;
     map_put(&placer->paths, entry.path, item);
     vec_push(&placer->parts->entries, entry);

@@ -162,6 +162,8 @@ static void take_groups(struct namer *namer, struct optimizer *optimizer)
         take_flat_groups(namer, optimizer);
     else if (list)
         take_listed_groups(namer, optimizer, list);
+    for (size_t g = 0; optimizer->item == namer->saved->optimizer && g < value_length(namer->saved->groups); g++)
+        vec_push(&optimizer->groups, (struct saved_group){.options = value_at(namer->saved->groups, g)});
 }
 
 /* Makes an owner of each member of the groups. Returns whether any is listed by its name rather than by an id. */

@@ -126,6 +126,17 @@ struct located {
     int64_t strides[];
 };
 
+static bool holds_range(const struct array *array, const struct piece *piece)
+{
+    int64_t plain[MAX_AXES];
+    contiguous_strides(array->shape.dim, array->shape.ndim, plain);
+    for (int axis = 0; axis < array->shape.ndim; axis++)
+        if (array->shape.dim[axis] > 1 && array->strides[axis] != plain[axis])
+            return false;
+    return range_fits(piece->source.skip / dtype_size(array->dtype), (uint64_t)piece->flat_count,
+                      (uint64_t)shape_count(&array->shape));
+}
+
 const struct source *piece_locate(struct piece *piece, const struct tensor *tensor, struct error *err)
 {
     struct source *known = piece->located;
@@ -134,8 +145,9 @@ const struct source *piece_locate(struct piece *piece, const struct tensor *tens
     struct array array;
     if (item_locate(source_packed(&piece->source), &array, err) < 0)
         return NULL;
-    struct shape wanted = shape_of(piece->size, tensor->shape.ndim);
-    if (array.dtype != tensor->dtype || !shape_equal(&array.shape, &wanted)) {
+    bool is_flat = piece->flat_count >= 0;
+    struct shape wanted = is_flat ? shape_of(&piece->flat_count, 1) : shape_of(piece->size, tensor->shape.ndim);
+    if (array.dtype != tensor->dtype || !(is_flat ? holds_range(&array, piece) : shape_equal(&array.shape, &wanted))) {
         /* A whole item of another shape is no flipped bit, so the items that happen to fit are not ours either. */
         file_condemn(piece->source.window.file,
                      "holds %s %s at byte %" PRIu64
@@ -152,8 +164,8 @@ const struct source *piece_locate(struct piece *piece, const struct tensor *tens
         .fixes = (uint8_t)array.fixes,
         .window = array.storage.window,
         .most = array.storage.most,
-        .skip = array.skip,
-        .strides = memcpy(found->strides, array.strides, bytes),
+        .skip = array.skip + piece->source.skip,
+        .strides = is_flat ? NULL : memcpy(found->strides, array.strides, bytes),
     };
     if (atomic_compare_exchange_strong(&piece->located, &known, &found->source))
         return &found->source; /* NOLINT(clang-analyzer-unix.Malloc): the piece owns it now */
@@ -167,5 +179,5 @@ void tensor_of_piece(struct tensor *part, struct arena *arena, const struct tens
         piece->flat_count < 0 ? shape_of(piece->size, whole->shape.ndim) : shape_of(&piece->flat_count, 1);
     struct box box = box_whole(&shape);
     tensor_init(part, whole->dtype, &shape);
-    tensor_add_piece(part, arena, &box, piece->source, piece->rank);
+    tensor_add_piece(part, arena, &box, piece->source, piece->rank)->flat_count = piece->flat_count;
 }

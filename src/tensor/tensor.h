@@ -11,7 +11,7 @@ enum { MAX_ELEMENT_BYTES = 16 };
 /* The index stores these numbers. */
 enum source_kind {
     SOURCE_WINDOW,   /* elements in a file, perhaps compressed */
-    SOURCE_ITEM,     /* the piece serialised by itself (codec/item.h), opened when it is first read */
+    SOURCE_ITEM,     /* the piece serialised by itself (codec/item.h), opened when it is first read; see piece_locate */
     SOURCE_LOST,     /* was in this file, and cannot be had */
     SOURCE_DISPUTED, /* overlaps another piece; only the survey sees this, as it drops both */
     SOURCE_CONSTANT, /* one value throughout */
@@ -81,7 +81,8 @@ struct box piece_box(const struct piece *piece, int ndim);
 struct file *piece_file(const struct piece *piece);
 /* Fails if what is known without reading shows that it cannot be read. */
 int piece_check(const struct piece *piece, const struct tensor *tensor, struct error *err);
-/* Returns the window of a piece that is an item, or NULL on failure. The piece keeps it. */
+/* Returns the window of a piece that is an item, or NULL on failure. The piece keeps it. A box is the whole item. A
+ * flat range may be part of one, whatever its shape, and `skip` then counts from the item's first element. */
 const struct source *piece_locate(struct piece *piece, const struct tensor *tensor, struct error *err);
 struct packed source_packed(const struct source *source);
 /* Makes a tensor of one piece of another: its box, or 1-D for a flat range. It borrows from that one. */

@@ -132,9 +132,10 @@ int settings_apply(struct settings *settings, const struct reading_option *optio
 static struct index *open_other(struct settings *settings, const char *option, const char *path, struct error *err)
 {
     struct naming_options *options = arena_new(&settings->arena, struct naming_options);
-    struct location location;
+    struct location location = {0};
     options->assets = settings->naming.assets;
-    int rc = location_find(&location, path, err);
+    path = run_follow_latest(path, &settings->arena, err);
+    int rc = path ? location_find(&location, path, err) : -1;
     if (rc == 0 && location.is_run)
         rc = fail(err, EINVAL, "%s: holds several checkpoints; name one of them", path);
     struct index *index = rc == 0 ? index_open(&location, settings->state, options, err) : NULL;

@@ -275,6 +275,8 @@ static void list_extras(struct listing_of *listing)
 {
     const struct node *folder = listing->folder;
     for (const struct path_node *child = folder->place->first; child; child = child->next) {
+        if (!child->is_listed)
+            continue;
         if (child->thing)
             list_entry(listing, model_extra_at(node_model(folder), ((const struct entry *)child->thing)->number));
         else if (has_extras_folder(folder, child))

@@ -109,6 +109,7 @@ def live_tensors(model, optimizer):
         for path, piece in pieces.items():
             stacked = piece.reshape((1,) * place.prepend_axis_num + piece.shape)
             boxes.setdefault(path, []).append((place.global_shape, place.global_offset, stacked))
+        boxes[f"optim/{place.key}/step"] = [((), (), moments["step"].long())]
     return cases.assemble(boxes)
 
 
@@ -131,8 +132,7 @@ def main():
             f"""Megatron-Core's GPTModel (two layers, bfloat16) and its mixed-precision Adam (not the distributed
             optimizer), saved by dist_checkpointing.save as torch_dist after {STEPS} steps; gloo, tensor parallel over
             {WORLD_SIZE} ranks. Layers are stacked on a leading axis. `optimizer.state.S.F` is optim/F/S, and
-            `fp32_param` is `fp32`. The one step count and the groups have no FQN: they are in common.pt, and not in
-            expected.tsv.""",
+            `fp32_param` is `fp32`. The one step count, which is in common.pt, is each parameter's `step`.""",
             """STAND-IN: Megatron needs CUDA, so the script redirects its "cuda" tensors to the CPU. Transformer Engine
             and Apex are absent: the layers are Megatron's local ones, and the inner optimizer is torch's.""",
         )
