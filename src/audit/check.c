@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <zlib.h>
 
+#include "audit/scan.h"
 #include "audit/sweep.h"
 #include "base/checked.h"
 #include "base/lock.h"
@@ -131,13 +132,18 @@ static void find_oddities(struct tally *tally, const char *block, enum dtype dty
 }
 
 /* A mask is -Inf, and a quantization observer starts at both. */
-static enum severity severity_of(const struct entry *entry, enum oddity oddity)
+bool infinity_is_expected(const struct entry *entry, bool is_positive)
 {
     static const char *const observers[] = {"*.min_val", "*.max_val", NULL};
-    bool is_weight = entry->role == ROLE_MODEL;
-    bool expected = entry->role == ROLE_EXTRA || (is_weight && oddity == ODD_NEGATIVE_INF) ||
-                    (is_weight && oddity == ODD_POSITIVE_INF && text_matches_any(entry->fqn, observers)) ||
-                    (is_weight && oddity == ODD_DISAGREES && name_is_rank_local(entry->fqn));
+    return entry->role == ROLE_MODEL && (!is_positive || text_matches_any(entry->fqn, observers));
+}
+
+static enum severity severity_of(const struct entry *entry, enum oddity oddity)
+{
+    bool is_infinite = oddity == ODD_POSITIVE_INF || oddity == ODD_NEGATIVE_INF;
+    bool expected = entry->role == ROLE_EXTRA ||
+                    (is_infinite && infinity_is_expected(entry, oddity == ODD_POSITIVE_INF)) ||
+                    (entry->role == ROLE_MODEL && oddity == ODD_DISAGREES && name_is_rank_local(entry->fqn));
     return expected ? PROBLEM_NOTE : PROBLEM_DAMAGE;
 }
 
@@ -146,8 +152,7 @@ static int scan_piece(struct checker *checker, const struct subject *subject, st
 {
     const struct piece *piece = subject->piece;
     struct region own = region_whole(part);
-    struct region first_copy = {subject->entry->tensor, part->dtype,       piece->start,     piece->size,
-                                piece->flat_count >= 0, piece->flat_start, piece->flat_count};
+    struct region first_copy = region_of_piece(subject->entry->tensor, piece);
     bool of_squares = subject->entry->state && strstr(subject->entry->state, "exp_avg_sq");
     bool is_real = DTYPES[part->dtype].class == CLASS_FLOAT || DTYPES[part->dtype].class == CLASS_COMPLEX;
     size_t size = dtype_size(part->dtype);

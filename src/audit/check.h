@@ -13,6 +13,8 @@ struct coverage {
     strings files_without_crc; /* whose tensors have no checksum; the caller frees the list */
 };
 
+/* check.c: whether an infinity of this sign is no fault in the entry, as in a mask. */
+bool infinity_is_expected(const struct entry *entry, bool is_positive);
 /* check.c: reads all that was saved, piece by piece. */
 void check_contents(const struct model *model, struct findings *findings, struct coverage *coverage,
                     struct progress *progress);

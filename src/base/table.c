@@ -25,6 +25,14 @@ void table_int(struct table *table, int64_t number)
     add_cell(table, &cell);
 }
 
+void table_index(struct table *table, int64_t number)
+{
+    if (number < 0)
+        table_text(table, NULL, "");
+    else
+        table_int(table, number);
+}
+
 void table_real(struct table *table, double number)
 {
     struct buffer cell = {0};
@@ -32,13 +40,13 @@ void table_real(struct table *table, double number)
     add_cell(table, &cell);
 }
 
-static void write_json(const struct table *table, struct buffer *out)
+static void write_json_rows(const struct table *table, struct buffer *out)
 {
-    buffer_char(out, '[');
+    buffer_fill(out, '[', !table->drained);
     for (size_t i = 0; i < table->cells.count; i++) {
         const struct column *column = &table->columns[i % table->width];
         const char *cell = table->cells.at[i];
-        buffer_puts(out, i % table->width ? ", " : i ? ",\n  {" : "\n  {");
+        buffer_puts(out, i % table->width ? ", " : i || table->drained ? ",\n  {" : "\n  {");
         json_write_string(out, column->name);
         buffer_puts(out, ": ");
         if (column->type == COLUMN_TEXT)
@@ -47,7 +55,6 @@ static void write_json(const struct table *table, struct buffer *out)
             buffer_puts(out, !*cell || strchr(cell, 'n') ? "null" : cell);
         buffer_fill(out, '}', (i + 1) % table->width == 0);
     }
-    buffer_puts(out, table->cells.count ? "\n]\n" : "]\n");
 }
 
 /* The header is row 0. On a terminal, six digits of a real are enough. */
@@ -93,7 +100,8 @@ static void write_tsv_cell(struct buffer *out, const char *cell)
 void table_write(const struct table *table, enum table_style style, struct buffer *out)
 {
     if (style == TABLE_JSON) {
-        write_json(table, out);
+        write_json_rows(table, out);
+        buffer_puts(out, table->cells.count || table->drained ? "\n]\n" : "]\n");
         return;
     }
     size_t *widths = xcalloc(table->width, sizeof *widths), total = table->cells.count + table->width;
@@ -102,7 +110,7 @@ void table_write(const struct table *table, enum table_style style, struct buffe
         size_t length = characters(cell_at(table, i, style, rounded));
         widths[i % table->width] = length > widths[i % table->width] ? length : widths[i % table->width];
     }
-    for (size_t i = 0; i < total; i++) {
+    for (size_t i = table->drained ? table->width : 0; i < total; i++) {
         size_t column = i % table->width;
         const char *cell = cell_at(table, i, style, rounded);
         size_t padding = style == TABLE_ALIGNED ? widths[column] - characters(cell) : 0;
@@ -116,6 +124,18 @@ void table_write(const struct table *table, enum table_style style, struct buffe
         buffer_puts(out, last ? "\n" : style == TABLE_TSV ? "\t" : "  ");
     }
     free(widths);
+}
+
+void table_drain(struct table *table, enum table_style style, struct buffer *out)
+{
+    if (!table->cells.count)
+        return;
+    if (style == TABLE_JSON)
+        write_json_rows(table, out);
+    else
+        table_write(table, TABLE_TSV, out);
+    table->drained += table->cells.count;
+    table_free(table);
 }
 
 void table_free(struct table *table)

@@ -19,12 +19,17 @@ struct table {
     const struct column *columns;
     size_t width;
     strings cells;
+    size_t drained; /* How many cells table_drain() has written. */
     struct arena arena;
 };
 
 /* Control characters, and the bytes of `also`, are percent-encoded. NULL is an empty cell. */
 void table_text(struct table *table, const char *text, const char *also);
 void table_int(struct table *table, int64_t number);
+/* A negative number is an empty cell. */
+void table_index(struct table *table, int64_t number);
 void table_real(struct table *table, double number);
 void table_write(const struct table *table, enum table_style style, struct buffer *out);
+/* Writes the rows so far as TSV or JSON, and forgets them. table_write() then gives the rest of the same table. */
+void table_drain(struct table *table, enum table_style style, struct buffer *out);
 void table_free(struct table *table);

@@ -32,3 +32,20 @@ int index_digest(struct index *index, const struct entry *entry, char digest[DIG
 void index_fingerprinted_files(const struct index *index, strings *names);
 /* See digest_fingerprint(). The index remembers it. */
 int index_fingerprint(struct index *index, const strings *names, char digest[DIGEST_SIZE], struct error *err);
+
+/* Something that was worked out from tensors, kept under a key that covers all that it depends on. */
+struct memo {
+    uint64_t key; /* A memo whose key is 0 is neither recalled nor remembered. */
+    void *bytes;
+    size_t size;
+    bool is_known;
+};
+
+/* The index that holds a tensor as it was saved. It is NULL for any other tensor, and for a damaged one. */
+struct index *index_of_tensor(const struct tensor *tensor);
+/* A key for one of the index's tensors, or with NULL for the checkpoint. It changes whenever any of the files does. */
+uint64_t index_key(const struct index *index, const struct tensor *tensor);
+/* Fills in the memos that the index has, and marks them as known. */
+void index_recall(struct index *index, struct memo *memos, size_t count);
+/* Keeps those that are not marked as known, unless the index cannot be written just now. */
+void index_remember(struct index *index, struct memo *memos, size_t count);

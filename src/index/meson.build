@@ -4,6 +4,7 @@ core_sources += files(
   'digests.c',
   'folder.c',
   'load.c',
+  'memos.c',
   'piece_text.c',
   'place.c',
   'tables.c',

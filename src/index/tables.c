@@ -92,6 +92,7 @@ static const char SCHEMA[] =
     "CREATE TABLE problems(severity INT, kind INT, path TEXT, file TEXT, text TEXT);"
     "CREATE TABLE seal(checksum INT);"
     "CREATE TABLE digests(id INTEGER PRIMARY KEY, xxh128 TEXT, checksum INT);"
+    "CREATE TABLE memos(id INTEGER PRIMARY KEY, bytes BLOB, checksum INT);"
     "CREATE VIEW tensors AS SELECT path, dtype, shape, bytes, shards,"
     "  CASE WHEN damaged THEN 'damaged' ELSE 'saved' END AS origin,"
     "  CASE named_by WHEN 0 THEN 'saved' WHEN 1 THEN 'user' WHEN 2 THEN 'order' WHEN 4 THEN 'architecture'"

@@ -6,6 +6,7 @@ core_sources += files(
   'edit.c',
   'files.c',
   'glob_set.c',
+  'history.c',
   'reader.c',
   'settings.c',
   'steps.c',

@@ -1,0 +1,29 @@
+/* The steps under a path in the order in which they were trained, for commands that go through all of them. */
+#pragma once
+
+#include "tree/tree.h"
+
+struct history_step {
+    const char *name, *path;
+    double count; /* How many steps had been trained, as the name or the checkpoint says; NaN if neither does. */
+};
+
+struct history {
+    const char *folder;
+    VEC(struct history_step) steps;
+    strings unfinished;
+    struct arena arena;
+};
+
+/* Whether it is a folder of checkpoints that is not one itself. */
+bool path_is_run(const char *path);
+/* Takes a run, or a checkpoint's folder that has other saves in it. Fails if no save there has finished. The settings
+ * must be complete. Free the history in either case. */
+int history_find(struct history *history, const char *path, const struct settings *settings, struct error *err);
+void history_free(struct history *history);
+
+/* Opens a step in a tree of its own, and gives the root of a view of it, or with a NULL spec of the step itself. */
+int history_open(const struct history_step *step, const struct settings *settings, const char *spec, struct node *root,
+                 struct error *err);
+/* Releases the node and frees its tree. An empty node is left alone. */
+void history_close(struct node *root);
