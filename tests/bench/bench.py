@@ -9,6 +9,8 @@ Method
     A rate counts the bytes that reach the reader: half of those stored for a cast to bfloat16, twice for widening.
   - A Python peer is timed as a whole process, and again without its start and imports. Its memory includes mapped
     files; for ds_to_universal it is that of the largest of its processes.
+  - The reader rows time both sides within their process, from opening the checkpoint to the last byte in tensors that
+    exist already. Their memory is what the load adds to those.
   - Speed is the peer's time over ours, or our rate over the peer's: more is better. Targets go by the medians. The
     ratio of the two sides' best runs is shown too: where it is far from that of the medians, the row is mostly noise.
 

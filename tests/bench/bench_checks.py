@@ -44,6 +44,11 @@ def same_tensors(source, tensors, flat=False):
         same_bytes(source, path, tensor.contiguous().reshape(-1).view(torch.uint8).numpy(), "float32")
 
 
+def digests(source, file):
+    expected = {path: fact["digest"]["float32"] for path, fact in source.truth.items()}
+    require(json.loads(file.read_text()) == expected, "a tensor was loaded with the wrong bytes")
+
+
 def tree(source, root, suffix, dtype):
     for path in source.truth:
         file = root / (path + suffix)

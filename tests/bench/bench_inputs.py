@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import cases
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -117,6 +118,14 @@ def save_zero3():
     write_truth(tensors())
 
 
+def save_safetensors(width):
+    torch.manual_seed(0)
+    weights = Model(width).state_dict()
+    os.mkdir("ckpt")
+    safetensors.torch.save_file(weights, "ckpt/model.safetensors")
+    write_truth((f"model/{name}", weight) for name, weight in weights.items())
+
+
 def write_rank_file(path, pieces):
     """Write items as DCP does, and return the (offset, length) of each."""
     windows = []
@@ -170,6 +179,7 @@ INPUTS = {
     "bfloat16": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 1448, 0, torch.bfloat16),
     "tenth-of-bytes": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 324, 0, torch.float32),
     "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero3),
+    "safetensors": partial(save_safetensors, 1792),
     "million-pieces": partial(save_many_ranks, 1024, 1000, (2, 16), alike=True),
     "tenth-of-pieces": partial(save_many_ranks, 1024, 100, (2, 16), alike=True),
     "100000-tensors": partial(save_many_ranks, 2, 100_000, (2, 16), alike=True),

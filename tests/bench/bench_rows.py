@@ -90,6 +90,16 @@ def conversions():
         yield Row(f"convert-{source}", work, source, runs.convert(template), "cp -r", runs.cp, 1, bounded)
 
 
+def loading():
+    ours, torchs = runs.load("reader"), runs.load("file_system_reader")
+    for source in ("rows", "columns"):
+        yield Row(
+            f"reader-{source}", f"dcp.load with Reader ({source})", source, ours, "FileSystemReader", torchs, 4, bounded
+        )
+    work, peer = "dcp.load with Reader (safetensors)", runs.load("load_file")
+    yield Row("reader-safetensors", work, "safetensors", ours, "load_file, copy_", peer, 1, bounded)
+
+
 def indexing():
     peer = runs.python_peer("read_metadata", checks.piece_count)
     for name, work, ours, *targets in (
@@ -137,6 +147,7 @@ ROWS = [
     *widening(),
     *zero3(),
     *conversions(),
+    *loading(),
     *indexing(),
     *scaling(),
     *writes(),

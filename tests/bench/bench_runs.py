@@ -190,6 +190,20 @@ def python_peer(name, check):
     return contender
 
 
+def load(loader):
+    """The time of a load into existing tensors, and its memory beyond them."""
+    env = os.environ | {"PYTHONPATH": str(BUILD / "src" / "python")}
+
+    def contender(run):
+        places = [run.source.path, run.source.folder / "truth.json", run.scratch / "state"] + [run.out] * run.checked
+        words = run.show([sys.executable, HERE / "bench_loads.py", loader, *places])
+        seconds, beyond = call(words, env=env).split()[-2:]
+        run.check(checks.digests)
+        return Sample(float(seconds), peak=int(beyond))
+
+    return contender
+
+
 def read_files(files):
     """The one reader of every mount: a single thread, a mebibyte a call."""
     delivered = 0

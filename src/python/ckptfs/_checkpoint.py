@@ -128,7 +128,7 @@ class Checkpoint(Mapping[str, Tensor]):
         state = torch.load(ckpt.open("export/state.pt"))
         groups = json.load(ckpt.open("param_groups.json"))
         """
-        file = io.BufferedReader(self._raw_file(path), 64 << 10)
+        file: io.BufferedReader = io.BufferedReader(self._raw_file(path), 64 << 10)
         self._warn()
         return file
 

@@ -88,7 +88,7 @@ class Tensor:
             if key.step is not None and key.step < 1:
                 raise ValueError(f"{self.path}: a slice's step must be positive")
             return taken[key]
-        if isinstance(key, bool) or not isinstance(key, SupportsIndex) or getattr(key, "ndim", 0):
+        if isinstance(key, bool) or not isinstance(key, SupportsIndex) or getattr(key, "ndim", 0) > 0:
             raise TypeError(f"{self.path}: takes integers, slices and one `...`; read it first for other indexing")
         if not -len(taken) <= operator.index(key) < len(taken):
             raise IndexError(f"{self.path}: the index {key} is out of range for the shape {self.shape}")
