@@ -95,3 +95,27 @@ const struct model *from_megatron(const struct model *source, const struct model
     }
     return remake_end(remake);
 }
+
+/* Transformer Engine saves a tensor without elements where Megatron's own layers save None. */
+static bool is_empty_module_state(const struct entry *extra)
+{
+    return strstr(extra->path, "._extra_state") &&
+           (extra->tensor ? !shape_count(&extra->tensor->shape)
+                          : value_length(extra->value) == 1 && !value_is_set(value_at(extra->value, 0)));
+}
+
+void megatron_forgive(const struct model *source, struct report *report)
+{
+    static const char *const of_layout[] = {
+        "extra/common",     "extra/common/*",        "extra/common_state%2F*",  "extra/metadata",
+        "*.dp_group_idx_*", "extra/distrib_optim/*", "extra/model_optim_rng/*", NULL};
+    struct value args = megatron_args(source);
+    for (size_t i = 0; i < source->extras.count; i++) {
+        const struct entry *extra = model_extra_at(source, (int64_t)i);
+        if (extra && (is_empty_module_state(extra) || (text_matches_any(extra->path, of_layout) && !extra->topic &&
+                                                       !strstr(extra->path, "._extra_state"))))
+            report_taken(report, extra);
+    }
+    if (option_is_on(args, "fp16") && !option_is_on(args, "loss_scale"))
+        report_note(report, "does not carry the loss scale, so the new job may skip a few steps while it finds one");
+}

@@ -8,3 +8,5 @@
  * extra/scheduler. The caller drops it. The template may be NULL. */
 const struct model *from_megatron(const struct model *source, const struct model *template,
                                   struct report *report) NEVER_NULL;
+/* Counts as carried those of its extras whose loss is none: the record of its layout, and empty states of modules. */
+void megatron_forgive(const struct model *source, struct report *report);

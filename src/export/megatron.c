@@ -392,7 +392,6 @@ void plan_megatron(struct export *export)
             report_inexact(writer.report, "%s", stale.text);
         add_files(&writer);
     }
-    export_take(export, "extra/content_metadata");
     export->conversion->flags = arena_format(&export->arena, "%s%s", buffer_text(&writer.flags),
                                              template                         ? ", added to the template's arguments"
                                              : writer.pattern                 ? ", added to the source's arguments"

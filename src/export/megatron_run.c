@@ -7,6 +7,7 @@
 #include "export/megatron.h"
 #include "model/steps.h"
 
+static const char OPERATIONS[] = "num_floating_point_operations_so_far";
 /* Megatron finds a group by these. */
 static const char *const IDENTITY[] = {"wd_mult", "lr_mult", "max_lr", "min_lr", "is_decoupled_lr"};
 /* It takes these from the saved group. */
@@ -296,16 +297,17 @@ static void add_counts(struct run *run, double iteration)
     struct megatron_writer *writer = run->writer;
     struct pickle *heap = writer->heap;
     struct value own = megatron_args(writer->source), args = writer->args;
-    struct cursor flops = cursor_child(cursor_at_extras(writer->source), "num_floating_point_operations_so_far");
+    struct cursor extras = cursor_at_extras(writer->source), common = cursor_child(extras, "common");
+    if (!cursor_exists(common)) /* From 0.19 on, it is an object of the DCP folder. */
+        common = cursor_child(cursor_child(extras, "common_state/shard_0_1"), "0");
     double number = 0;
     /* Without `args`, the scheduler's count of samples is the only one. */
     double samples = number_or(megatron_scheduler(writer->source).value, "num_steps", iteration * (double)run->batch);
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         args = with_count(heap, args, counts[i], number_or(own, counts[i], i ? 0 : samples));
     writer->args = args;
-    if (cursor_number(flops, &number))
-        dict_add(heap, writer->common, "num_floating_point_operations_so_far", value_new_float(heap, number));
-    report_taken(writer->report, flops.entry);
+    if (cursor_number(cursor_child(common, OPERATIONS), &number))
+        dict_add(heap, writer->common, OPERATIONS, value_new_float(heap, number));
 }
 
 void megatron_describe_run(struct megatron_writer *writer)
