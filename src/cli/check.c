@@ -1,12 +1,10 @@
-#include <stdio.h>
-#include <unistd.h>
-
 #include "audit/check.h"
 #include "base/checked.h"
-#include "cli/cli.h"
+#include "cli/runs.h"
 
-static const struct column COLUMNS[] = {{"severity"}, {"path"},   {"element", COLUMN_LIST}, {"rank", COLUMN_NUMBER},
-                                        {"file"},     {"problem"}};
+/* One checkpoint has all but the first. */
+static const struct column COLUMNS[] = {
+    {"step"}, {"severity"}, {"path"}, {"element", COLUMN_LIST}, {"rank", COLUMN_NUMBER}, {"file"}, {"problem"}};
 
 static void add_names(struct buffer *out, const char *heading, const strings *names)
 {
@@ -44,52 +42,114 @@ static int print_coverage(struct invocation *call, const struct model *model, co
     return print(&text, err);
 }
 
-/* Returns whether there is an error among them. */
-static int print_findings(struct invocation *call, const struct findings *findings, struct error *err)
+/* Returns whether there is an error among them. `step` is NULL for one checkpoint. */
+static bool add_rows(struct table *table, const char *step, const struct findings *findings)
 {
-    struct table table = {.columns = COLUMNS, .width = COUNT_OF(COLUMNS)};
     bool failed = false;
-    if (!findings->list.count && !call->json && isatty(STDOUT_FILENO)) {
-        struct buffer text = {0};
-        buffer_puts(&text, "no fault found\n");
-        return print(&text, err);
-    }
     vec_each (finding, &findings->list) {
         failed |= finding->severity == PROBLEM_DAMAGE;
-        table_text(&table, finding->severity == PROBLEM_DAMAGE ? "error" : "note", "");
-        table_text(&table, finding->path, "");
-        table_text(&table, finding->element, "");
-        table_text(&table, finding->rank < 0 ? NULL : arena_format(&table.arena, "%d", finding->rank), "");
-        table_text(&table, finding->file, "");
-        table_text(&table, finding->text, "");
+        if (step)
+            table_text(table, step, "");
+        table_text(table, finding->severity == PROBLEM_DAMAGE ? "error" : "note", "");
+        table_text(table, finding->path, "");
+        table_text(table, finding->element, "");
+        table_index(table, finding->rank);
+        table_text(table, finding->file, "");
+        table_text(table, finding->text, "");
     }
-    return print_table(call, &table, err) < 0 ? -1 : failed ? EXIT_FOUND : 0;
+    return failed;
 }
 
-static int run(struct invocation *call, struct error *err)
+static int print_findings(struct invocation *call, struct table *table, struct error *err)
 {
+    return !table->cells.count && prints_for_eyes(call) ? conclude(call, err, "no fault found")
+                                                        : print_table(call, table, err);
+}
+
+static void check_model(const struct invocation *call, const struct model *model, const char *label,
+                        struct findings *findings, struct coverage *coverage)
+{
+    struct meter meter;
+    meter_start(&meter, label);
+    check_contents(model, findings, coverage, &meter.progress);
+    check_training(model, findings, coverage, &meter.progress);
+    meter_stop(&meter);
+    if (call->resumable)
+        check_resumable(model, findings);
+    findings_sort(findings);
+}
+
+static int check_checkpoint(struct invocation *call, struct error *err)
+{
+    struct table table = {.columns = COLUMNS + 1, .width = COUNT_OF(COLUMNS) - 1};
     struct opened opened;
     struct findings findings;
     struct coverage coverage = {0};
-    struct meter meter;
-    call->settings.overlay.ignored = true; /* It checks what was saved. */
     if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
     findings_init(&findings);
-    meter_start(&meter, "checking");
-    check_contents(opened.model, &findings, &coverage, &meter.progress);
-    check_training(opened.model, &findings, &coverage, &meter.progress);
-    meter_stop(&meter);
-    if (call->resumable)
-        check_resumable(opened.model, &findings);
-    findings_sort(&findings);
-    int rc = print_findings(call, &findings, err);
-    if (rc >= 0 && !call->json && isatty(STDOUT_FILENO) && print_coverage(call, opened.model, &coverage, err) < 0)
+    check_model(call, opened.model, "checking", &findings, &coverage);
+    int rc = add_rows(&table, NULL, &findings) ? EXIT_FOUND : 0;
+    if (print_findings(call, &table, err) < 0 ||
+        (prints_for_eyes(call) && print_coverage(call, opened.model, &coverage, err) < 0))
         rc = -1;
     vec_free(&coverage.files_without_crc);
     findings_free(&findings);
     close_checkpoint(&opened);
     return rc;
+}
+
+/* Returns whether the step has an error. One that is NULL has not finished. */
+static bool check_step(struct invocation *call, const char *name, const struct history_step *step, const char *label,
+                       struct table *table)
+{
+    struct findings findings;
+    struct coverage coverage = {0};
+    struct node root = {0};
+    struct error err;
+    findings_init(&findings);
+    if (!step)
+        findings_add(&findings, (struct finding){.severity = PROBLEM_NOTE, .rank = -1},
+                     "its save has not finished, so it is skipped");
+    else if (history_open(step, &call->settings, NULL, &root, &err) < 0)
+        findings_add(&findings, (struct finding){.severity = PROBLEM_DAMAGE, .rank = -1}, "%s", err.text);
+    else
+        check_model(call, node_model(&root), label, &findings, &coverage);
+    bool failed = add_rows(table, name, &findings);
+    vec_free(&coverage.files_without_crc);
+    findings_free(&findings);
+    history_close(&root);
+    return failed;
+}
+
+static int check_run(struct invocation *call, struct error *err)
+{
+    struct table table = {.columns = COLUMNS, .width = COUNT_OF(COLUMNS)};
+    struct history history;
+    const char *last_good = NULL;
+    int rc = open_history(call, &history, err);
+    for (size_t i = 0; rc >= 0 && i < history.steps.count; i++) {
+        const struct history_step *step = &history.steps.at[i];
+        const char *label = arena_format(&call->arena, "checking step %zu of %zu", i + 1, history.steps.count);
+        if (check_step(call, step->name, step, label, &table))
+            rc = EXIT_FOUND;
+        else
+            last_good = step->name;
+    }
+    for (size_t i = 0; rc >= 0 && i < history.unfinished.count; i++)
+        check_step(call, history.unfinished.at[i], NULL, NULL, &table);
+    if (rc >= 0 && (print_findings(call, &table, err) < 0 ||
+                    conclude(call, err, "%s%s", last_good ? "last good step: " : "no step is good",
+                             last_good ? last_good : "") < 0))
+        rc = -1;
+    history_free(&history);
+    return rc;
+}
+
+static int run(struct invocation *call, struct error *err)
+{
+    call->settings.overlay.ignored = true; /* It checks what was saved. */
+    return wants_steps(call) ? check_run(call, err) : check_checkpoint(call, err);
 }
 
 const struct command COMMAND_CHECK = {
@@ -101,6 +161,8 @@ const struct command COMMAND_CHECK = {
     run,
     "find damage, NaN and Inf, with rank and file",
     "Reads all that was saved. It finds lost, short and swapped files, gaps, overlaps, replicas that disagree,\n"
-    "wrong CRCs, NaN, Inf, a negative exp_avg_sq, and stale masters. Exits 1 if there is an error; notes do not count.",
+    "wrong CRCs, NaN, Inf, a negative exp_avg_sq, and stale masters. Exits 1 if there is an error; notes do not "
+    "count.\n"
+    "For a run, it checks every step, and ends with the last good one.",
     "ckptfs check --resumable run/step-1000 || echo 'resume from an earlier step'",
 };

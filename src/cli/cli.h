@@ -21,6 +21,7 @@ enum {
     TAKES_CAT = 256,
     TAKES_CHECK = 512,
     TAKES_CONVERT = 1024,
+    TAKES_TIMELINE = 2048,
 };
 
 struct invocation {
@@ -28,8 +29,8 @@ struct invocation {
     strings operands;
     struct settings settings;
     struct mount_options mount;
-    const char *as, *sort, *part, *dtype;
-    bool json, foreground, missing, tree, resumable, link, all, dry_run, help;
+    const char *as, *sort, *by, *html, *part, *dtype;
+    bool json, foreground, missing, tree, resumable, link, all, all_steps, dry_run, help;
     int64_t top;
     double rtol, atol;
     json_t *group_options;
@@ -47,7 +48,8 @@ struct command {
 };
 
 extern const struct command COMMAND_MOUNT, COMMAND_UNMOUNT, COMMAND_INFO, COMMAND_LS, COMMAND_CAT, COMMAND_EXPORT,
-    COMMAND_CONVERT, COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_DIFF, COMMAND_SUM;
+    COMMAND_CONVERT, COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_TIMELINE, COMMAND_DIFF,
+    COMMAND_SUM;
 
 /* options.c */
 int options_parse(struct invocation *call, int count, char **words, struct error *err);
@@ -55,6 +57,8 @@ void options_describe(unsigned takes, struct buffer *out);
 void invocation_free(struct invocation *call);
 
 /* open.c */
+/* Refuses a path that is a mount, and completes the settings. open_tree() does this itself. */
+int prepare_to_open(struct invocation *call, const char *path, struct error *err);
 /* Also opens --like. NULL on failure. */
 struct tree *open_tree(struct invocation *call, const char *path, struct error *err);
 
@@ -77,6 +81,9 @@ int open_selected(struct invocation *call, struct opened *opened, struct error *
 /* EXIT_TROUBLE, after saying why, if everything is selected and damage has taken some of it; else 0. */
 int selection_status(struct invocation *call, const struct model *model);
 
+/* complete.c: prints a line for each way to finish a word that --help calls SPEC, PATH or GLOB. */
+int complete_word(struct invocation *call, const char *kind, const char *word, struct error *err);
+
 /* export.c: writes a node to disk as --part and --link ask. Returns 1 once OUT is there, and 0 if it waits for other
  * parts. */
 int copy_out(struct invocation *call, struct node *node, const char *path, const char *out, struct error *err);
@@ -85,6 +92,16 @@ int copy_out(struct invocation *call, struct node *node, const char *path, const
 void say(const char *format, ...) PRINTF_LIKE(1);  /* a line on standard error, safe for a terminal */
 int print(struct buffer *text, struct error *err); /* and frees it */
 int print_table(const struct invocation *call, struct table *table, struct error *err); /* likewise */
+/* Prints the rows of a long table so far, unless they are to be aligned. print_table() must follow. */
+int print_rows_so_far(const struct invocation *call, struct table *table, struct error *err);
+/* Whether a person reads the output: it goes to a terminal, and is not JSON. */
+bool prints_for_eyes(const struct invocation *call);
+/* A line after a table. It is printed for a person, and otherwise said, so that the output stays one table. */
+int conclude(const struct invocation *call, struct error *err, const char *format, ...) PRINTF_LIKE(3);
+/* The place among the columns of the one that --sort names; 0 without --sort. */
+int find_sort_column(const struct invocation *call, const struct column *columns, size_t width, struct error *err);
+/* Says why an index is kept in memory only, unless that is NULL. */
+void say_index_trouble(const char *trouble);
 /* Says the lines of the checkpoint's problems.txt from line `first` on. */
 void say_problems(const struct node *node, size_t first);
 /* Says what a view has to tell, such as that a term matches nothing. */

@@ -5,25 +5,58 @@
 #include "cli/cli.h"
 #include "tensor/region.h"
 
+enum { PATH, STATUS, MAX_ABS, REL_L2, DETAIL };
+
 static const struct column COLUMNS[] = {
     {"path"}, {"status"}, {"max_abs", COLUMN_NUMBER}, {"rel_l2", COLUMN_NUMBER}, {"detail"}};
 
+static const char *const STATUSES[] = {
+    [DIFF_ADDED] = "added", [DIFF_REMOVED] = "removed",     [DIFF_RESHAPED] = "reshaped", [DIFF_CHANGED] = "changed",
+    [DIFF_CLOSE] = "close", [DIFF_UNCHANGED] = "unchanged", [DIFF_UNREADABLE] = ""};
+
+static double figure(const struct comparison *comparison, int column)
+{
+    if (column == MAX_ABS)
+        return comparison->largest;
+    return comparison->distance == 0 ? 0 : sqrt(comparison->distance) / sqrt(comparison->length);
+}
+
+static const char *text_in(const struct difference *row, int column)
+{
+    return column == PATH ? row->path : column == STATUS ? STATUSES[row->status] : row->detail;
+}
+
+/* NaN is what the user is looking for, and a row without figures is not. */
+static int urgency(const struct difference *row, int column)
+{
+    return !row->comparison ? -1 : isnan(figure(row->comparison, column)) != 0;
+}
+
+static int compare_rows(const void *left, const void *right, void *context)
+{
+    const struct difference *a = left, *b = right;
+    int column = *(int *)context, order;
+    if (COLUMNS[column].type == COLUMN_TEXT) {
+        order = text_compare_natural(text_in(a, column), text_in(b, column));
+    } else if (!a->comparison || !b->comparison || urgency(a, column) || urgency(b, column)) {
+        order = urgency(b, column) - urgency(a, column);
+    } else {
+        double ours = figure(a->comparison, column), theirs = figure(b->comparison, column);
+        order = (ours < theirs) - (ours > theirs);
+    }
+    return order ? order : text_compare_natural(a->path, b->path);
+}
+
 static void add_row(struct table *table, const struct difference *row)
 {
-    static const char *const statuses[] = {
-        [DIFF_ADDED] = "added",     [DIFF_REMOVED] = "removed", [DIFF_RESHAPED] = "reshaped",
-        [DIFF_CHANGED] = "changed", [DIFF_CLOSE] = "close",     [DIFF_UNCHANGED] = "unchanged"};
-    const struct comparison *comparison = row->comparison;
-    table_text(table, row->path, "");
-    table_text(table, statuses[row->status], "");
-    if (comparison) {
-        table_real(table, comparison->largest);
-        table_real(table, comparison->distance == 0 ? 0 : sqrt(comparison->distance) / sqrt(comparison->length));
-    } else {
-        table_text(table, NULL, "");
-        table_text(table, NULL, "");
+    for (int column = PATH; column <= DETAIL; column++) {
+        if (COLUMNS[column].type == COLUMN_TEXT)
+            table_text(table, text_in(row, column), "");
+        else if (row->comparison)
+            table_real(table, figure(row->comparison, column));
+        else
+            table_text(table, NULL, "");
     }
-    table_text(table, row->detail, "");
 }
 
 static int report(struct invocation *call, const struct model *a, const struct model *b, struct error *err)
@@ -32,16 +65,19 @@ static int report(struct invocation *call, const struct model *a, const struct m
     struct differences differences;
     struct meter meter;
     bool differs = false, is_unread = false;
-    if (glob_set_check(select_operands(call, 2), a, b, err) < 0)
+    int column = find_sort_column(call, COLUMNS, COUNT_OF(COLUMNS), err);
+    if (column < 0 || glob_set_check(select_operands(call, 2), a, b, err) < 0)
         return -1;
     meter_start(&meter, "comparing");
     diff_models(a, b, &call->globs.all, (struct tolerance){.relative = call->rtol, .absolute = call->atol},
                 &meter.progress, &differences);
     meter_stop(&meter);
+    if (call->sort && differences.list.count)
+        qsort_r(differences.list.at, differences.list.count, sizeof *differences.list.at, compare_rows, &column);
     vec_each (row, &differences.list) {
         if (row->status == DIFF_UNREADABLE)
             say("%s: %s", row->path, row->detail);
-        else
+        else if (!call->top || table.cells.count / table.width < (uint64_t)call->top)
             add_row(&table, row);
         is_unread |= row->status == DIFF_UNREADABLE;
         differs |= row->status != DIFF_CLOSE && row->status != DIFF_UNCHANGED;
@@ -76,5 +112,5 @@ const struct command COMMAND_DIFF = {
     "Prints a row for each tensor: added, removed, reshaped, changed, close (within the tolerances) or unchanged, with "
     "the\n"
     "largest difference and |B - A| / |A|. Then come the group options that differ. Exits 1 if anything differs.",
-    "ckptfs diff run/step-1000 run/step-2000 'model/*'",
+    "ckptfs diff run/step-1000 run/step-2000 'model/*' --sort rel_l2 --top 5",
 };

@@ -8,8 +8,9 @@
 #include "cli/cli.h"
 
 static const struct command *const COMMANDS[] = {
-    &COMMAND_CONVERT, &COMMAND_MOUNT,  &COMMAND_UNMOUNT, &COMMAND_INFO,  &COMMAND_LS,   &COMMAND_CAT, &COMMAND_EXPORT,
-    &COMMAND_PRIME,   &COMMAND_REVERT, &COMMAND_STATS,   &COMMAND_CHECK, &COMMAND_DIFF, &COMMAND_SUM,
+    &COMMAND_CONVERT, &COMMAND_MOUNT,    &COMMAND_UNMOUNT, &COMMAND_INFO,   &COMMAND_LS,
+    &COMMAND_CAT,     &COMMAND_EXPORT,   &COMMAND_PRIME,   &COMMAND_REVERT, &COMMAND_STATS,
+    &COMMAND_CHECK,   &COMMAND_TIMELINE, &COMMAND_DIFF,    &COMMAND_SUM,
 };
 
 static void describe_program(struct buffer *out)
@@ -21,7 +22,8 @@ static void describe_program(struct buffer *out)
         buffer_printf(out, "  %s %-*s %s\n", COMMANDS[i]->name, 22 - (int)strlen(COMMANDS[i]->name),
                       COMMANDS[i]->operands, COMMANDS[i]->summary);
     buffer_puts(out, "\nOnly mount needs FUSE. `ckptfs COMMAND --help` has a command's options and an example.\n"
-                     "Exit status: 0; 1 when check or diff finds something; 2 for any failure.\n");
+                     "`ckptfs help views` lists the terms of a view.\n"
+                     "Exit status: 0; 1 when check, timeline or diff finds something; 2 for any failure.\n");
 }
 
 static void describe_command(const struct command *command, struct buffer *out)
@@ -36,6 +38,19 @@ static void describe_command(const struct command *command, struct buffer *out)
         buffer_puts(out, "\nOptions of every command:\n");
         options_describe(0, out);
     }
+}
+
+static void describe_views(struct buffer *out)
+{
+    buffer_puts(out, "A view shows a checkpoint with another sharding, dtype, selection or naming. It is views/SPEC in "
+                     "a mount, and\n"
+                     "--as SPEC to a command. A SPEC is terms joined by commas.\n\nTerms:\n");
+    for (size_t i = 0; spec_term(i); i++) {
+        const struct term *term = spec_term(i);
+        buffer_printf(out, "  %s%c%-*s %s\n", term->name, term->value ? '=' : ' ', 18 - (int)strlen(term->name),
+                      term->value ? term->value : "", term->help);
+    }
+    buffer_puts(out, "\nExample:\n  ckptfs export run/step-1000 views/dtype=bfloat16,weights=master/export/hf out\n");
 }
 
 static const struct command *find_command(const char *name)
@@ -72,6 +87,16 @@ static int run_command(struct invocation *call, int count, char **words, struct 
     return command->run(call, err);
 }
 
+/* The completions call `ckptfs --complete KIND WORD COMMAND [EARLIER WORD...]`. The last of those may be an option that
+ * still lacks its value. */
+static int complete_line(struct invocation *call, int count, char **words, struct error *err)
+{
+    if (count < 3 || !(call->command = find_command(words[2])))
+        return fail(err, EINVAL, "--complete is for the shells' completions");
+    options_parse(call, count - 3, words + 3, err);
+    return complete_word(call, words[0], words[1], err);
+}
+
 static int dispatch(struct invocation *call, int count, char **words, struct error *err)
 {
     struct buffer text = {0};
@@ -85,9 +110,12 @@ static int dispatch(struct invocation *call, int count, char **words, struct err
         return EXIT_TROUBLE;
     }
     if (wants_help || text_is(first, "--version")) {
-        if (wants_help && count > 1 && !find_command(words[1]))
+        bool is_topic = wants_help && count > 1 && text_is(words[1], "views");
+        if (wants_help && count > 1 && !is_topic && !find_command(words[1]))
             return unknown_command(words[1], err);
-        if (wants_help && count > 1)
+        if (is_topic)
+            describe_views(&text);
+        else if (wants_help && count > 1)
             describe_command(find_command(words[1]), &text);
         else if (wants_help)
             describe_program(&text);
@@ -95,6 +123,8 @@ static int dispatch(struct invocation *call, int count, char **words, struct err
             buffer_printf(&text, "ckptfs %s (libfuse %s)\n", CKPTFS_VERSION, mount_library_version());
         return print(&text, err);
     }
+    if (text_is(first, "--complete"))
+        return complete_line(call, count - 1, words + 1, err);
     if ((call->command = find_command(first)))
         return run_command(call, count - 1, words + 1, err);
     if (*first == '-')

@@ -1,6 +1,7 @@
 program_sources += files(
   'cat.c',
   'check.c',
+  'complete.c',
   'convert.c',
   'diff.c',
   'export.c',
@@ -13,6 +14,8 @@ program_sources += files(
   'output.c',
   'prime.c',
   'revert.c',
+  'runs.c',
   'stats.c',
   'sum.c',
+  'timeline.c',
 )

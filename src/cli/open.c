@@ -2,25 +2,33 @@
 #include "cli/cli.h"
 #include "store/disk.h"
 
-struct tree *open_tree(struct invocation *call, const char *path, struct error *err)
+int prepare_to_open(struct invocation *call, const char *path, struct error *err)
 {
     char *resolved = path_resolve(path);
     bool is_mount = mount_is_ours(resolved);
     free(resolved);
-    if (is_mount) {
-        error_set(err, EINVAL, "%s: is a ckptfs mount; give the checkpoint that it shows, or one of its exports", path);
-        return NULL;
-    }
+    if (is_mount)
+        return fail(err, EINVAL, "%s: is a ckptfs mount; give the checkpoint that it shows, or one of its exports",
+                    path);
     /* A command that only reads goes on with the values that it started with, whatever is written meanwhile. */
     call->settings.overlay.keeps_values = call->command->takes & (TAKES_VIEW | TAKES_EXPORT | TAKES_CAT);
     struct meter meter;
     meter_start(&meter, "indexing");
-    struct tree *tree = settings_complete(&call->settings, err) < 0 ? NULL : tree_open(path, &call->settings, err);
+    int rc = settings_complete(&call->settings, err);
     meter_stop(&meter);
-    const struct checkpoint *checkpoint = tree ? tree->top->checkpoint : NULL;
-    if (checkpoint && index_trouble(checkpoint->index))
-        say("the index is kept in memory only (%s); --state DIR names another place for it",
-            index_trouble(checkpoint->index));
+    return rc;
+}
+
+struct tree *open_tree(struct invocation *call, const char *path, struct error *err)
+{
+    struct meter meter;
+    if (prepare_to_open(call, path, err) < 0)
+        return NULL;
+    meter_start(&meter, "indexing");
+    struct tree *tree = tree_open(path, &call->settings, err);
+    meter_stop(&meter);
+    if (tree && tree->top->checkpoint)
+        say_index_trouble(index_trouble(tree->top->checkpoint->index));
     return tree;
 }
 

@@ -34,6 +34,55 @@ int print_table(const struct invocation *call, struct table *table, struct error
     return print(&text, err);
 }
 
+bool prints_for_eyes(const struct invocation *call)
+{
+    return !call->json && isatty(STDOUT_FILENO);
+}
+
+int print_rows_so_far(const struct invocation *call, struct table *table, struct error *err)
+{
+    enum { MOST_HELD = 1 << 14 };
+    struct buffer text = {0};
+    if (table->cells.count < MOST_HELD || prints_for_eyes(call))
+        return 0;
+    table_drain(table, call->json ? TABLE_JSON : TABLE_TSV, &text);
+    return print(&text, err);
+}
+
+int conclude(const struct invocation *call, struct error *err, const char *format, ...)
+{
+    char text[2048];
+    struct buffer line = {0};
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    if (!prints_for_eyes(call)) {
+        say("%s", text);
+        return 0;
+    }
+    text_escape(&line, text, "");
+    buffer_char(&line, '\n');
+    return print(&line, err);
+}
+
+int find_sort_column(const struct invocation *call, const struct column *columns, size_t width, struct error *err)
+{
+    for (size_t column = 0; column < width; column++)
+        if (!call->sort || strcasecmp(call->sort, columns[column].name) == 0)
+            return (int)column;
+    error_set(err, EINVAL, "--sort %s: the columns are", call->sort);
+    for (size_t column = 0; column < width; column++)
+        error_append(err, "%s %s", column + 1 == width ? " and" : column ? "," : "", columns[column].name);
+    return -1;
+}
+
+void say_index_trouble(const char *trouble)
+{
+    if (trouble)
+        say("the index is kept in memory only (%s); --state DIR names another place for it", trouble);
+}
+
 /* Frees the text. */
 static void say_lines(struct buffer *text, size_t first)
 {

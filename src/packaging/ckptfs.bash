@@ -10,25 +10,52 @@ _ckptfs_offer() {
     done
 }
 
+# _ckptfs_ask KIND: offers what the program finds for the line so far.
+_ckptfs_ask() {
+    local words=() word at glue=''
+    # The words that bash has cut at = and : are joined again, and their quotes are taken off.
+    for ((at = 1; at <= COMP_CWORD; at++)); do
+        word=${COMP_WORDS[at]//[\\\'\"]/}
+        if [[ $glue || $word == [=:] ]]; then
+            words[-1]+=$word
+        else
+            words+=("${word/#\~\//$HOME/}")
+        fi
+        glue=${word//[!=:]/} && [[ $glue == "$word" ]] || glue=''
+    done
+    local typed=${words[-1]} ending=${current//[\\\'\"]/}
+    unset 'words[-1]'
+    [[ $typed != --*=* ]] || typed=${typed#*=}
+    while IFS= read -r word; do
+        word=${word:${#typed}-${#ending}}
+        [[ $word != *[/=] ]] || compopt -o nospace 2>/dev/null
+        [[ $current == [\'\"]* ]] || printf -v word %q "$word"
+        COMPREPLY+=("${word//\\,/,}")
+    done < <("$program" --complete "$1" "$typed" "${words[@]}" 2>/dev/null)
+}
+
 # _ckptfs_value KIND: completes what --help calls KIND.
 _ckptfs_value() {
     local points
     case $1 in
     DIR | MNT) compopt -o dirnames 2>/dev/null ;;
-    CKPT | A | B | FILE | NAME=FILE | OUT) compopt -o default 2>/dev/null ;;
+    CKPT | RUN | A | B | FILE | NAME=FILE | OUT) compopt -o default 2>/dev/null ;;
     MOUNTED)
         mapfile -t points < <(awk '$3 == "fuse.ckptfs" { gsub(/\\040/, " ", $2); print $2 }' /proc/self/mounts)
         _ckptfs_offer "${points[@]}"
         compopt -o filenames -o dirnames 2>/dev/null
         ;;
-    PATH)
-        _ckptfs_offer index.tsv info.json problems.txt param_groups.json model/ optim/ extra/ views/ \
-            export/{model.safetensors,optim.safetensors,state.pt,optimizer.pt,dcp,hf,universal,resume}
-        [[ ${COMPREPLY[0]-} != */ ]] || compopt -o nospace 2>/dev/null
-        ;;
+    PATH | GLOB | SPEC) _ckptfs_ask "$1" ;;
     TARGET) _ckptfs_offer hf trainer trainer-fsdp dcp megatron universal orbax ;;
     FORM) _ckptfs_offer npy bin safetensors pt ;;
-    COLUMN) _ckptfs_offer path dtype shape count nan inf zeros min max mean rms ;;
+    COLUMN)
+        if [[ $command == diff ]]; then
+            _ckptfs_offer path status max_abs rel_l2 detail
+        else
+            _ckptfs_offer path dtype shape count nan inf zeros min max mean rms
+        fi
+        ;;
+    PART) _ckptfs_offer rank row layer ;;
     OPTIONS) _ckptfs_offer ro allow_other auto_unmount ;;
     'I/N|auto') _ckptfs_offer auto ;;
     NAME)
@@ -48,6 +75,7 @@ _ckptfs() {
 
     if ((COMP_CWORD == 1)) || [[ $COMP_CWORD == 2 && $command == help ]]; then
         mapfile -t commands < <("$program" --help 2>/dev/null | sed -n 's/^  \([a-z]\{1,\}\) .*/\1/p')
+        ((COMP_CWORD == 1)) || commands+=(views)
         [[ $current != -* ]] || commands=(--help --version)
         _ckptfs_offer "${commands[@]}"
         return 0
@@ -83,6 +111,8 @@ _ckptfs() {
         _ckptfs_value "$wanted"
     elif [[ $current == -* && ! $ended ]]; then
         _ckptfs_offer "${!values[@]}"
+    elif ((operand + 1 >= ${#operands[@]})) && [[ ${operands[*]} == *'[GLOB...]' ]]; then
+        _ckptfs_value GLOB
     else
         _ckptfs_value "${operands[operand]-}"
     fi

@@ -165,7 +165,8 @@ static void list_movements(struct judge *judge, enum measure measure, series_lis
         series.figure[0] = NAN;
         for (size_t step = 1; step < judge->steps; step++) {
             double distance = measure == MEASURE_ROW ? track->at[step].row_distance : track->at[step].distance;
-            double rounding = rounding_of(track, step);
+            double rounding =
+                rounding_of(track, step) * (measure == MEASURE_ROW ? 4 : 1); /* The worst case is a unit. */
             series.figure[step] = log(hypot(distance, rounding));
             series.is_sure[step] = distance > 2 * rounding && !is_buffer(track) && !track->is_left_out;
         }

@@ -76,3 +76,17 @@ for name, lr, step in (("a", 0.5, 3), ("b", 0.25, 8)):
 	exits 1 ckptfs diff 2.pt 3.pt
 	says '\.\.\.(é)+2(é)+\.\.\. -> \.\.\.(é)+3(é)+\.\.\.'
 }
+
+@test "--sort puts NaN first and rows without figures last, and --top leaves the status alone" {
+	forge '
+safetensors("a.safetensors", {"gone": T([1]), "large": T([1], [100]), "lost": T([1]), "same": T([1]), "small": T([1], [1])})
+safetensors("b.safetensors", {"large": T([1], [110]), "lost": T([1], [nan]), "same": T([1]), "small": T([1], [2])})'
+	sorted() {
+		exits 1 ckptfs diff a.safetensors b.safetensors "$@" && columns path <<<"$output" | sed s,model/,, | xargs
+	}
+	equal "$(sorted --sort rel_l2)" "lost small large same gone"
+	equal "$(sorted --sort max_abs --top 2)" "lost large"
+	equal "$(sorted model/same model/small --top 1)" same
+	refused ckptfs diff a.safetensors b.safetensors --sort rms
+	says 'max_abs, rel_l2 and detail'
+}

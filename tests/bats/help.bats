@@ -3,11 +3,19 @@
 
 load helpers
 
-COMMANDS=(convert mount unmount info ls cat export prime revert stats check diff sum)
+COMMANDS=(convert mount unmount info ls cat export prime revert stats check timeline diff sum)
 
 @test "--help lists every command" {
 	exits 0 ckptfs --help
 	equal "$(sed -n '/^Commands:/,/^$/s/^  \([a-z]*\) .*/\1/p' <<<"$output" | xargs)" "${COMMANDS[*]}"
+}
+
+@test "help views lists the terms of the manual" {
+	exits 0 ckptfs help views
+	says '^  split=GLOB:AXIS +the ' '^  saved '
+	mapfile -t terms < <(sed -n '/^| term | meaning |/,/^$/s/^| .\([a-z0-9]*=\).*/^  \1/p' "$ROOT/docs/views.md")
+	((${#terms[@]} > 5))
+	says "${terms[@]}"
 }
 
 @test "--version gives a version" {

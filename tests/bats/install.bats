@@ -110,6 +110,8 @@ share/zsh/site-functions/_ckptfs 644"
 
 @test "bash completes values and operands" {
 	install_here
+	ln -s "$LLAMA/ckpt" ckpt
+	echo dim0=2 >file
 	equal "$(in_bash help ex)" export
 	equal "$(in_bash ls --form s)" safetensors
 	equal "$(in_bash ls --form = s)" safetensors
@@ -122,6 +124,29 @@ share/zsh/site-functions/_ckptfs 644"
 	silent in_bash ls ckpt -- --
 	mount_case "$FSDP"
 	equal "$(in_bash unmount "$PWD/")" "$PWD/mnt"
+}
+
+@test "both shells offer tensors, view terms, and only the exports that exist" {
+	install_here
+	mkdir run
+	ln -s "$FSDP/ckpt" run/step-1
+	ln -s "$UNPRIMED/ckpt" run/step-2
+	exports=$(ckptfs ls --tree run/step-1 export 2>/dev/null | columns name | sed s,^,export/, | sorted)
+	[[ $exports == *state.pt* && $exports != *resume* ]]
+	equal "$(in_bash export run/step-1 export/)" "$exports"
+	equal "$(in_bash export --like run/step-1 run/step-1 export/r)" export/resume
+	equal "$(in_bash stats run/step-1 model/norm.bias model/gate.w)" model/gate.weight
+	equal "$(in_bash timeline run model/aux_head.b)" model/aux_head.bias
+	equal "$(in_bash cat run/step-1 model/gate.w)" model/gate.weight.npy
+	equal "$(in_bash cat run/step-1 views/dt)" views/dtype=
+	equal "$(in_bash cat run/step-1 views/dim0 = 2/ra | xargs)" "2/rank0/ 2/rank1/"
+	equal "$(in_bash ls --as dim0 = 2,we)" 2,weights=master
+	equal "$(in_bash ls --as = on)" only=
+	equal "$(in_bash diff --sort r) $(in_bash stats --by l) $(in_bash help v)" "rel_l2 layer views"
+	in_zsh 'export run/step-1 export/' 'timeline run model/aux_head.b' 'ls --as dim0=2,we' 'ls --as=on' 'diff --sort r' >found
+	equal "$(sed -n 1p found | sorted)" "$exports"
+	equal "$(sed 1d found | while read -r line; do sorted <<<"$line"; done | xargs)" \
+		"model/aux_head.bias dim0=2,weights=master only= rel_l2"
 }
 
 @test "zsh completes every command and option" {
@@ -137,6 +162,7 @@ share/zsh/site-functions/_ckptfs 644"
 @test "zsh completes values and operands" {
 	install_here
 	touch model.pt
+	ln -s "$FSDP/ckpt" ckpt
 	in_zsh 'ls --form=s' 'cat --state dir ckpt ind' 'info mod' 'mount ckpt mn' 'prime --optimizer ' >found
 	equal "$(head -n 4 found | while read -r line; do sorted <<<"$line"; done | xargs)" "safetensors index.tsv model.pt mnt"
 	equal "$(sed -n 5p found | sorted)" "$(optimizers)"

@@ -71,7 +71,7 @@ lacks() {
 }
 
 @test "a command that needs one checkpoint names the steps" {
-	refused ckptfs stats run
+	refused ckptfs sum run
 	says 'step-[12]000'
 }
 

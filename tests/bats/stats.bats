@@ -45,7 +45,7 @@ load helpers
 	ckptfs stats --json --threads 1 ckpt >one
 	json_has one '.[0].count == 3003000'
 	for threads in 2 7; do
-		ckptfs stats --json --threads $threads ckpt | cmp - one
+		ckptfs stats --json --threads $threads --state $threads ckpt | cmp - one
 	done
 }
 
@@ -64,4 +64,31 @@ load helpers
 @test "--sort puts a tensor with nothing finite first, and an empty one last" {
 	forge 'torch_save("a.pt", {"a": T([0]), "b": T([2]), "c": T([2], [math.nan, math.inf])})'
 	equal "$(ckptfs stats a.pt --sort max | columns path | xargs)" "model/c model/b model/a"
+}
+
+@test "--by gives a row for each rank, row or layer" {
+	forge 'dcp("ckpt", training({
+	    "h.2.a.weight": T([4, 2], ways=2, axis=1), "h.2.b.weight": T([2], [10, 20]), "h.10.a.weight": T([1], [-5])}, ["h.2.b.weight"]))'
+	equal "$(ckptfs stats ckpt model/h.2.a.weight --by rank | columns rank shape min max | xargs)" "0 [4,1] 0 6 1 [4,1] 1 7"
+	equal "$(ckptfs stats ckpt model/h.2.a.weight --by rank --as dim0=2 | columns rank min max | xargs)" "0 0 3 1 4 7"
+	equal "$(ckptfs stats ckpt model/h.2.a.weight --by row --sort mean --top 2 | columns row shape mean | xargs)" "3 [2] 6.5 2 [2] 4.5"
+	equal "$(ckptfs stats ckpt model '*/exp_avg' --by layer | columns path layer count max | paste -sd' ')" \
+		"model/h.2.* h.2 10 20 model/h.10.* h.10 1 -5 optim/h.2.*/exp_avg h.2 2 1"
+	refused ckptfs stats ckpt --by rank --as dtype=bfloat16
+	says 'add a sharding term'
+	refused ckptfs stats ckpt --by column
+	says 'rank, row or layer'
+}
+
+@test "--by rank names a lost rank's file, and shows the other ranks" {
+	refused ckptfs stats --by rank "$MISHAPS/dcp-rank-deleted/ckpt"
+	says __3_0.distcp '^model/gate.weight\s0\s'
+}
+
+@test "a long table is whole as TSV and as JSON, and --top keeps the right rows of it" {
+	forge 'safetensors("a.safetensors", {"w": T([20000, 2])})'
+	equal "$(ckptfs stats a.safetensors --by row | columns row)" "$(seq 0 19999)"
+	ckptfs stats a.safetensors --by row --json >rows.json
+	json_has rows.json 'map(.row) == [range(20000)]'
+	equal "$(ckptfs stats a.safetensors --by row --sort min --top 2 | columns row | xargs)" "0 1"
 }
