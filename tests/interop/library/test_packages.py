@@ -18,8 +18,9 @@ ROOT = HERE.parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 FSDP = FIXTURES / "dcp-fsdp2-adamw" / "ckpt"
 # Runs the rest of a command where /dev has nothing but null and urandom.
-HIDE_FUSE = """mkdir -p dev && for name in null urandom; do touch dev/$name && mount --bind /dev/$name dev/$name; done &&
-mount --rbind dev /dev && test ! -e /dev/fuse && exec "$@" """
+HIDE_FUSE = """set -e; mkdir -p dev
+for name in null urandom; do touch dev/$name; mount --bind /dev/$name dev/$name; done
+mount --rbind dev /dev; test ! -e /dev/fuse; exec "$@" """
 WITHOUT_FUSE = ["unshare", "-m" if os.geteuid() == 0 else "-mr", "sh", "-c", HIDE_FUSE, "sh"]
 
 
