@@ -5,6 +5,7 @@
 const NONFINITE = -1; // The figure of a tensor that has NaN or Inf.
 const WIDEST_RATIO = Math.log(30);
 const MOST_LISTED = 200;
+const CURVE_LEFT = 54; // The room for the labels of a tensor's curve.
 const VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
 const FONT = "12px system-ui, sans-serif";
 
@@ -26,40 +27,61 @@ function figuresOf(measure, parameter) {
 }
 
 function median(numbers) {
-  const sorted = numbers.filter((number) => number > 0).sort();
-  return sorted[sorted.length >> 1];
+  const sorted = Float64Array.from(numbers).filter((number) => number > 0).sort();
+  return sorted[(sorted.length - 1) >> 1];
 }
 
-const usualCache = new Map();
+// A tensor's kin have its name in other layers.
+const families = new Map();
+const kinOf = about.parameters.map((name, parameter) => {
+  const family = name.replace(/\d+\./g, ".");
+  if (!families.has(family)) families.set(family, []);
+  families.get(family).push(parameter);
+  return families.get(family);
+});
 
-// In a run, the usual figure is the tensor's own median. In a checkpoint, it is the median of the state.
-function usualOf(measure) {
-  const ofColumn = (_, column) => median(figures[measure].filter((_, cell) => cell % columnCount === column));
-  const ofParameter = (_, parameter) => median(figuresOf(measure, parameter));
-  if (!usualCache.has(measure)) {
-    usualCache.set(measure, isRun ? about.parameters.map(ofParameter) : about.columns.map(ofColumn));
-  }
-  return usualCache.get(measure);
+// In a run, the usual figure is the tensor's own median. Movement is taken as absolute for that, since an accident that
+// enlarges a weight would otherwise make all the steps before it look large.
+function ratiosInRun(measure, parameter) {
+  const rms = figuresOf(about.measures.indexOf("weight RMS"), parameter);
+  const isMovement = about.measures[measure].includes("movement");
+  const scaleAt = (step) => (isMovement ? rms[step - 1] || rms[step] : 1);
+  const own = figuresOf(measure, parameter).map((figure, step) => figure * scaleAt(step));
+  const usual = median(own);
+  return own.map((figure) => (figure ? figure / usual : figure === 0 && !usual && !isMovement ? 1 : figure));
 }
+
+// In a checkpoint, it is the median of the tensor's kin.
+function ratiosAmongKin(measure, parameter, usualOfKin) {
+  const kin = kinOf[parameter];
+  const usualIn = (_, column) => median(kin.map((other) => figuresOf(measure, other)[column]));
+  if (!usualOfKin.has(kin)) usualOfKin.set(kin, about.columns.map(usualIn));
+  const usual = usualOfKin.get(kin);
+  return figuresOf(measure, parameter).map((figure, at) => (figure === 0 && !usual[at] ? 1 : figure / usual[at]));
+}
+
+const shadeCache = new Map();
 
 // A shade is the logarithm that a colour stands for. It is Infinity for NaN or Inf, and NaN where there is no figure.
-function shader() {
-  const measure = currentMeasure();
-  const usual = showsRatio() ? usualOf(measure) : null;
-  return (parameter, column) => {
-    const figure = figures[measure][parameter * columnCount + column];
-    if (figure === NONFINITE) return Infinity;
-    const base = usual ? usual[isRun ? parameter : column] : 1;
-    if (base === undefined && figure === 0) return isRun && about.measures[measure].includes("movement") ? -Infinity : 0;
-    return Math.log(figure / base);
-  };
+function currentShades() {
+  const [measure, usualOfKin] = [currentMeasure(), new Map()];
+  const key = `${measure} ${showsRatio()}`;
+  if (!shadeCache.has(key)) {
+    const shades = figures[measure].slice();
+    for (let parameter = 0; showsRatio() && parameter < about.parameters.length; parameter++) {
+      shades.set((isRun ? ratiosInRun : ratiosAmongKin)(measure, parameter, usualOfKin), parameter * columnCount);
+    }
+    const logarithm = (shade, cell) => (figures[measure][cell] === NONFINITE ? Infinity : Math.log(shade));
+    shadeCache.set(key, shades.map(logarithm));
+  }
+  return shadeCache.get(key);
 }
 
 function format(figure) {
   if (figure === NONFINITE) return "NaN or Inf";
   if (Number.isNaN(figure)) return "none";
   const size = Math.abs(figure);
-  return size && (size < 1e-3 || size >= 1e5) ? figure.toExponential(1) : String(Number(figure.toPrecision(3)));
+  return size && (size < 1e-2 || size >= 1e5) ? figure.toExponential(1) : String(Number(figure.toPrecision(3)));
 }
 
 // Rows.
@@ -87,7 +109,7 @@ function buildRows() {
     byName.get(name).members.push(parameter);
   });
   state.rows = [...byName.values()];
-  const shadeOf = shader();
+  const ofTensors = currentShades();
   const weight = showsRatio() ? (shade) => Math.min(Math.abs(shade), shade > 0 ? Infinity : 1e9) : (shade) => shade;
   const shades = new Float64Array(state.rows.length * columnCount).fill(NaN);
   const owners = new Int32Array(shades.length);
@@ -95,7 +117,7 @@ function buildRows() {
   state.rows.forEach(({ members }, row) => {
     for (let column = 0, cell = row * columnCount; column < columnCount; column++, cell++) {
       for (const parameter of members) {
-        const shade = shadeOf(parameter, column);
+        const shade = ofTensors[parameter * columnCount + column];
         if (!Number.isNaN(shades[cell]) && !(weight(shade) > weight(shades[cell]))) continue;
         shades[cell] = shade;
         owners[cell] = parameter;
@@ -104,7 +126,8 @@ function buildRows() {
     }
   });
   state.cells = { shades, owners };
-  state.span = showsRatio() ? [-WIDEST_RATIO, WIDEST_RATIO] : low < high ? [low, high] : low === high ? [low - 1, low + 1] : [0, 1];
+  if (!(low < high)) [low, high] = low === high ? [low - 1, low + 1] : [0, 1];
+  state.span = showsRatio() ? [-WIDEST_RATIO, WIDEST_RATIO] : [low, high];
   const room = parseFloat(getComputedStyle($("scroller")).maxHeight);
   state.rowHeight = Math.max(15, Math.min(34, Math.floor(room / state.rows.length)));
   const height = Math.max(1, state.rows.length) * state.rowHeight;
@@ -192,6 +215,8 @@ function drawMap() {
   const edge = (column) => Math.round(left + column * each);
   const middle = (row) => (row + 0.5) * rowHeight - top;
   const [gap, chosen, inSight] = [each > 8 ? 1 : 0, rowOf(state.parameter), new Map()];
+  const breadth = (column) => Math.max(1, edge(column + 1) - edge(column) - gap);
+  const box = (row, column) => [edge(column), row * rowHeight - top, breadth(column), rowHeight - 1];
   if (!rows.length) write(pen, "No tensor matches.", width / 2, height / 2, "center");
   for (let row = Math.floor(top / rowHeight); row < rows.length && row * rowHeight < top + height; row++) {
     write(pen, rows[row].name, left - 8, middle(row), "right", left - 8, row === chosen ? theme.ink : theme.faint);
@@ -200,14 +225,14 @@ function drawMap() {
       const shade = state.cells.shades[row * columnCount + column];
       if (Number.isNaN(shade)) continue;
       pen.fillStyle = shade === Infinity ? theme.ink : colourOf(shade);
-      pen.fillRect(edge(column), row * rowHeight - top, Math.max(1, edge(column + 1) - edge(column) - gap), rowHeight - 1);
+      pen.fillRect(...box(row, column));
       if (shade === Infinity && gap) cross(pen, left + (column + 0.5) * each, middle(row), theme.page);
     }
   }
   for (const { parameter, column, score } of about.findings) {
     if (score > 0 && inSight.has(parameter)) ring(pen, left + (column + 0.5) * each, middle(inSight.get(parameter)));
   }
-  if (chosen >= 0) stroke(pen, theme.ink, 1.5, () => pen.rect(edge(state.column), chosen * rowHeight - top, each - gap, rowHeight - 1));
+  if (chosen >= 0) stroke(pen, theme.ink, 1.5, () => pen.rect(...box(chosen, state.column)));
 }
 
 // Steps are labelled without the start that all share, as "checkpoint-".
@@ -231,13 +256,18 @@ function drawCurve(pen, points, left, top, bottom) {
   const low = finite.reduce((a, b) => Math.min(a, b), Infinity);
   const high = finite.reduce((a, b) => Math.max(a, b), -Infinity);
   const scaled = low > 0 && high > 20 * low ? Math.log : (figure) => figure;
-  const y = (figure) => bottom - (bottom - top) * (high > low ? (scaled(figure) - scaled(low)) / (scaled(high) - scaled(low)) : 0.5);
-  if (finite.length) [...new Set([low, high])].forEach((figure) => write(pen, format(figure), left - 6, y(figure), "right"));
+  const share = (figure) => (high > low ? (scaled(figure) - scaled(low)) / (scaled(high) - scaled(low)) : 0.5);
+  const y = (figure) => bottom - (bottom - top) * share(figure);
+  for (const figure of new Set(finite.length ? [low, high] : [])) {
+    write(pen, format(figure), left - 6, y(figure), "right");
+  }
+  if (scaled === Math.log) write(pen, "log", left + 3, top, "left");
   stroke(pen, state.theme.line, 1.5, () => {
     points.forEach(([x, figure], at) => {
       if (!Number.isFinite(figure)) return;
-      if (!Number.isFinite(points[at - 1]?.[1])) pen.moveTo(x - 1, y(figure));
+      if (!Number.isFinite(points[at - 1]?.[1])) pen.moveTo(x, y(figure));
       pen.lineTo(x, y(figure));
+      if (points.length < 16) pen.rect(x - 0.75, y(figure) - 0.75, 1.5, 1.5), pen.moveTo(x, y(figure));
     });
   });
   points.forEach(([x, figure]) => figure === Infinity && cross(pen, x, top, state.theme.alarm));
@@ -264,7 +294,8 @@ function drawLegend() {
     pen.fillStyle = colour;
     pen.fillRect(left + 3 * at, 2, 3, 12);
   });
-  const labels = showsRatio() ? ["÷30", "usual", "×30"] : [low, (low + high) / 2, high].map((shade) => format(Math.exp(shade)));
+  const values = [low, (low + high) / 2, high].map((shade) => format(Math.exp(shade)));
+  const labels = showsRatio() ? ["÷30", "usual", "×30"] : values;
   labels.forEach((label, at) => write(pen, label, left + 97.5 * at, 25, ["left", "center", "right"][at]));
   pen.fillStyle = state.theme.ink;
   pen.fillRect(left + 215, 1, 14, 14);
@@ -279,13 +310,23 @@ function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
+// A long name breaks after a dot or a slash.
+function nameElement(name, className) {
+  const span = element("span", "", className);
+  span.append(...name.split(/(?<=[./])/).flatMap((part) => [part, document.createElement("wbr")]));
+  return span;
+}
+
 // A run's tensor has a curve for each measure. A checkpoint has one for each state, through the tensor's kin.
 function curvesOf(parameter) {
   if (isRun) {
-    return offered.map((measure) => ({ name: about.measures[measure], values: [...figuresOf(measure, parameter)], at: state.column }));
+    return offered.map((measure) => ({
+      name: about.measures[measure],
+      values: [...figuresOf(measure, parameter)],
+      at: state.column,
+    }));
   }
-  const kind = (name) => name.replace(/\d+\./g, ".");
-  const kin = [...about.parameters.keys()].filter((other) => kind(about.parameters[other]) === kind(about.parameters[parameter]));
+  const kin = kinOf[parameter];
   return about.columns.map((name, column) => ({
     name: `${name}, by layer`,
     values: kin.map((other) => figuresOf(currentMeasure(), other)[column]),
@@ -294,7 +335,7 @@ function curvesOf(parameter) {
 }
 
 function drawCurves() {
-  $("selected").textContent = about.parameters[state.parameter];
+  $("selected").replaceChildren(nameElement(about.parameters[state.parameter]));
   const curves = curvesOf(state.parameter).filter(({ values }) => values.some((figure) => !Number.isNaN(figure)));
   $("curves").replaceChildren(...curves.map(() => element("figure", "")));
   curves.forEach(({ name, values, at }, number) => {
@@ -302,11 +343,12 @@ function drawCurves() {
     canvas.title = `${name}: ${format(values[at])}`;
     $("curves").children[number].append(caption, canvas);
     const { pen, width, height } = penFor(canvas);
-    const x = (place) => 54 + ((place + 0.5) * (width - 54)) / values.length;
+    const x = (place) => CURVE_LEFT + ((place + 0.5) * (width - CURVE_LEFT)) / values.length;
     pen.fillStyle = state.theme.panel;
-    pen.fillRect(54, 0, width, height);
+    pen.fillRect(CURVE_LEFT, 0, width, height);
     line(pen, state.theme.faint, x(at), 0, x(at), height);
-    drawCurve(pen, values.map((figure, place) => [x(place), figure === NONFINITE ? Infinity : figure]), 54, 8, height - 8);
+    const points = values.map((figure, place) => [x(place), figure === NONFINITE ? Infinity : figure]);
+    drawCurve(pen, points, CURVE_LEFT, 8, height - 8);
   });
 }
 
@@ -319,7 +361,7 @@ function listFindings() {
     const places = ["row", "rank"].filter((key) => finding[key] >= 0).map((key) => `${key} ${finding[key]}`);
     const where = [...(isRun ? [about.columns[finding.column]] : []), ...places].join(", ");
     button.append(
-      element("span", finding.path, "path"),
+      nameElement(finding.path, "path"),
       element("span", finding.score > 0 ? finding.score.toFixed(1) : "", "score"),
       element("span", `${where}: ${finding.detail}`, "detail"),
     );
@@ -335,7 +377,8 @@ function listFindings() {
 
 function describe(parameter, column) {
   const figure = format(figuresOf(currentMeasure(), parameter)[column]);
-  $("readout").textContent = `${about.parameters[parameter]}, ${about.columns[column]}: ${about.measures[currentMeasure()]} ${figure}`;
+  const place = `${about.parameters[parameter]}, ${about.columns[column]}`;
+  $("readout").textContent = `${place}: ${about.measures[currentMeasure()]} ${figure}`;
 }
 
 function select(parameter, column) {
@@ -385,7 +428,7 @@ function onKey(event) {
 
 function start() {
   document.title = `${about.title.split("/").pop()} · ckptfs`;
-  $("title").textContent = about.title;
+  Object.assign($("title"), { textContent: about.title.split("/").slice(-2).join("/"), title: about.title });
   $("verdict").textContent = `${about.verdict}.`;
   $("verdict").classList.toggle("alarm", about.findings.some((finding) => finding.score !== 0));
   $("notes").append(...about.notes.slice(0, MOST_LISTED).map((note) => element("li", note)));

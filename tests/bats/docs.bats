@@ -28,12 +28,16 @@ blocks() {
 }
 
 @test "the shell commands of the recipes and the SQL example run" {
-	export CKPT=$UNPRIMED/ckpt NEW=$UNPRIMED/ckpt LATER=$FSDP/ckpt
+	export CKPT=$UNPRIMED/ckpt NEW=$UNPRIMED/ckpt LATER=$FSDP/ckpt RUN=run
+	mkdir run
+	ln -s "$CKPT" run/step-1
+	ln -s "$LATER" run/step-2
 	blocks sh "$ROOT/docs/recipes.md" >recipes.sh
 	blocks sh "$ROOT/docs/state.md" >>recipes.sh
 	exits 0 bash -eu recipes.sh
 	says 'optim/aux_head.bias/exp_avg' 'user.dtype="float32"' '__3_0.distcp'
 	[ -L repaired/__0_0.distcp ]
+	[ -s run.html ]
 	mount_at mnt repaired
 	equal "$(distinct mnt/optim/aux_head.weight/exp_avg.bin)" 0
 	mkdir weights

@@ -115,6 +115,11 @@ def statistics(source, out):
             require(close, f"{path}: {column} is {row[column]}, not {fact[column]}")
 
 
+def accident(source, out):
+    first = json.loads(out.read_text())[0]
+    require(source.truth.items() <= first.items(), f"the first finding is {first}")
+
+
 def pieces_in(source):
     """For the inputs in which every rank file has a piece of every tensor."""
     return len(source.truth) * len(list(source.path.glob("*.distcp")))

@@ -95,6 +95,27 @@ def save_fsdp(width, axis, dtype):
     write_truth((path, x.full_tensor() if isinstance(x, DTensor) else x) for path, x in tensors.items())
 
 
+def save_run(width, steps):
+    """A run in whose last step but one a row was scaled."""
+    torch.manual_seed(0)
+    model = Model(width)
+    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    accident = {"path": "model/layers.7.up.weight", "step": f"step-{steps - 1}", "row": 5, "rank": 0}
+    for step in range(1, steps + 1):
+        model(batch()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        weights, optim = get_state_dict(model, optimizer)
+        if step == steps - 1 and dist.get_rank() == 0:
+            weights["layers.7.up.weight"].to_local()[accident["row"]] *= 10
+        dcp.save({"model": weights, "optimizer": optim}, checkpoint_id=f"ckpt/step-{step}")
+    if dist.get_rank() == 0:
+        Path("truth.json").write_text(json.dumps(accident))
+
+
 def save_zero3():
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
     import deepspeed
@@ -178,6 +199,7 @@ INPUTS = {
     "columns": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 1024, 1, torch.float32),
     "bfloat16": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 1448, 0, torch.bfloat16),
     "tenth-of-bytes": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 324, 0, torch.float32),
+    "run": partial(cases.run_ranks, WORLD_SIZE, save_run, 512, 6),
     "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero3),
     "safetensors": partial(save_safetensors, 1792),
     "million-pieces": partial(save_many_ranks, 1024, 1000, (2, 16), alike=True),

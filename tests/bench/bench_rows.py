@@ -109,6 +109,12 @@ def indexing():
         yield Row(name, work, "million-pieces", ours, "read_metadata", peer, *targets, without_imports=True)
 
 
+def timelines():
+    first, second = runs.first_timeline, runs.second_timeline
+    yield Row("timeline-first", "timeline of a run of 6 steps", "run", first, "cat", runs.cat, 0.5, bounded)
+    yield Row("timeline-again", "the same again, from the index", "run", second, "the first time", first, 20, bounded)
+
+
 def scaling():
     """Against itself on a tenth of the input. "About ten times the time" is taken as eleven."""
     for what, name, contender, source, memory in (
@@ -149,6 +155,7 @@ ROWS = [
     *conversions(),
     *loading(),
     *indexing(),
+    *timelines(),
     *scaling(),
     *writes(),
     *slow_storage(),

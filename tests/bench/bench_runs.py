@@ -102,20 +102,20 @@ def new_run(source, tmpfs, checked, verbose):
         yield Run(source, Path(scratch), Path(output) / "out", checked, verbose)
 
 
-def call(words, stdout=subprocess.PIPE, **options):
+def call(words, stdout=subprocess.PIPE, status=0, **options):
     done = subprocess.run(words, stdout=stdout, stderr=subprocess.PIPE, text=True, check=False, **options)
-    if done.returncode:
+    if done.returncode != status:
         raise Failed(f"{shlex.join(map(str, words))}: status {done.returncode}\n{done.stderr[-3000:]}")
     return done.stdout
 
 
-def timed(run, words, stdout=os.devnull, env=None):
+def timed(run, words, stdout=os.devnull, env=None, status=0):
     """Time a whole process. GNU time starts it, since a child of this process would inherit our peak memory."""
     report = run.out.with_name("peak")
-    words = [shutil.which("time"), "-f", "%M", "-o", report, *run.show(words)]
+    words = [shutil.which("time"), "-q", "-f", "%M", "-o", report, *run.show(words)]
     with open(stdout, "wb") as file:
         start = time.perf_counter()
-        call(words, stdout=file, env=env)
+        call(words, stdout=file, env=env, status=status)
         seconds = time.perf_counter() - start
     return Sample(seconds, peak=1024 * int(report.read_text()))
 
@@ -151,6 +151,17 @@ def stats(run):
     sample = timed(run, run.ckptfs("stats", "--json", run.source.path), run.out)
     run.check(checks.statistics)
     return sample
+
+
+def first_timeline(run):
+    sample = timed(run, run.ckptfs("timeline", "--json", run.source.path), run.out, status=1)
+    run.check(checks.accident)
+    return sample
+
+
+def second_timeline(run):
+    call(run.ckptfs("timeline", run.source.path), status=1)
+    return first_timeline(run)
 
 
 def first_listing(run):
