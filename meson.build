@@ -32,6 +32,7 @@ libraries = [
   dependency('libpcre2-8', version: '>= 10.30', static: is_static),
   dependency('libzstd', static: is_static),
   dependency('zlib', static: is_static),
+  dependency('yaml-0.1', static: is_static),
   unistring.found() ? unistring : cc.find_library('unistring', has_headers: 'unistr.h'),
   dependency('threads'),
   cc.find_library('m'),

@@ -22,5 +22,6 @@ core_sources += files(
   'torch_tar.c',
   'torchsave.c',
   'torchscript.c',
+  'yaml.c',
   'zip.c',
 )

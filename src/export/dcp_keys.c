@@ -149,6 +149,23 @@ static struct container place_of_state(struct chooser *chooser, const char *fqn,
         state);
 }
 
+/* Megatron's loader takes such a state from a bucket, a grid or a group, which the export repeats as it was saved. */
+static bool is_within_other_items(struct chooser *chooser, const struct entry *state)
+{
+    return chooser->template == chooser->model->saved && chooser->model->from->keys.count && state->stored &&
+           optimizer_for(chooser, state->fqn)->keys == KEYS_PREFIXED && !state->has_flat_key &&
+           chooser->model->from->traits.shares_step;
+}
+
+static void carry_within(struct chooser *chooser, const struct entry *state)
+{
+    export_carry(chooser->export, state);
+    if (state->changed_ns || state->tensor != state->stored)
+        export_refuse(chooser->export,
+                      "%s has changed, but has no key of its own in this layout; use `ckptfs convert --to megatron`",
+                      state->path);
+}
+
 /* A source with flat keys keeps its plain states as items of their own, which add_other_items() copies. */
 static void add_states(struct chooser *chooser, const struct param *param)
 {
@@ -167,6 +184,8 @@ static void add_states(struct chooser *chooser, const struct param *param)
         const struct entry *state = param->states[i];
         if (map_get(&chooser->template_keys, state->path))
             add_entry(chooser, chooser->weights, state);
+        else if (is_within_other_items(chooser, state))
+            carry_within(chooser, state);
         else if (text)
             add_entry(chooser, place_of_state(chooser, param->fqn, text, state->state), state);
         else

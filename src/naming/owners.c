@@ -264,7 +264,7 @@ void collect_owners(struct namer *namer, struct optimizer *optimizer)
     item_each (item, optimizer->style == KEYS_NESTED ? NULL : optimizer->item) {
         const char *rest =
             optimizer->style == KEYS_FLAT ? text_after(item->name, "state.") : after_state_prefix(item->name);
-        if (rest)
+        if (rest && !item->is_unlisted)
             add_flat_state(namer, optimizer, rest, item);
     }
     optimizer->by_id = !named_in_groups && optimizer->owners.count;

@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkg-config libfuse3-dev fuse3 libsqlite3-dev libxxhash-dev
-    libjansson-dev libpcre2-dev libzstd-dev zlib1g-dev libunistring-dev bsdextrautils)
+    libjansson-dev libpcre2-dev libzstd-dev zlib1g-dev libunistring-dev libyaml-dev bsdextrautils)
 # shellcheck disable=SC2034
 TEST_PACKAGES=(bats attr sqlite3 xxhash rsync jq zip unzip zstd python3 procps util-linux time mandoc zsh strace)
 

@@ -20,8 +20,11 @@ static struct value value_of_item(struct saved *saved, const struct item *item)
         struct region region = region_whole(item->tensor);
         struct error ignored;
         double number;
-        bool is_number = region_count(&region) == 1 && region_read_number(&region, &number, &ignored) == 0;
-        return is_number ? value_new_float(saved->values, number) : value_new_opaque(saved->values, "a tensor");
+        if (region_count(&region) != 1 || region_read_number(&region, &number, &ignored) < 0)
+            return value_new_opaque(saved->values, "a tensor");
+        return dtype_is_float(region.dtype) || !(number > -0x1p62 && number < 0x1p62)
+                   ? value_new_float(saved->values, number)
+                   : value_new_int(saved->values, (int64_t)number);
     }
     if (!item->first)
         return item->value;

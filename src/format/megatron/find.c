@@ -83,18 +83,37 @@ static const struct item *find_common(struct saved *saved, const struct item *ro
     return dict;
 }
 
+/* Returns the dict of the weights if the root is a state dict of Megatron's FSDP, or else NULL. */
+static const struct item *find_fsdp_model(struct saved *saved, const struct item *root)
+{
+    const struct item *model = saved_find(saved, root, "model");
+    const char *format = value_string(megatron_arg(megatron_value(saved, root, "args"), "ckpt_format"));
+    if (!saved_find(saved, root, "checkpoint_version") || (format && !text_is(format, "fsdp_dtensor")))
+        return NULL;
+    item_each (item, model)
+        if (strstr(item->name, "decoder.layers."))
+            return model;
+    return NULL;
+}
+
 static int recognise(struct saved *saved, struct error *err)
 {
     struct part *part = saved->dcp_keys.count && !*saved->dcp_keys.at[0].folder ? part_labelled(saved, "") : NULL;
     if (!part)
         return 0;
     struct megatron megatron = {.saved = saved, .root = part->root};
-    const struct item *common = find_common(saved, part->root);
-    if (!megatron_value(saved, common, "checkpoint_version").ref && !names_backend(saved->files))
+    const struct item *common = find_common(saved, part->root), *fsdp_model = find_fsdp_model(saved, part->root);
+    const struct part *train_state = part_labelled(saved, "train_state");
+    if (!fsdp_model && !megatron_value(saved, common, "checkpoint_version").ref && !names_backend(saved->files))
         return 0;
-    saved->writer = "Megatron torch_dist";
+    saved->writer = fsdp_model ? "Megatron fsdp_dtensor" : "Megatron torch_dist";
     megatron_show_common(&megatron, common);
-    int rc = torch_dist_finish(&megatron, part, common, err);
+    bridge_show_args(&megatron, fsdp_model ? fsdp_model : part->root, train_state ? train_state->root : NULL);
+    int rc = 0;
+    if (fsdp_model)
+        fsdp_finish(&megatron, part);
+    else
+        rc = torch_dist_finish(&megatron, part, common, err);
     megatron_free(&megatron);
     return rc;
 }

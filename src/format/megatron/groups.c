@@ -6,8 +6,6 @@
 #include "base/checked.h"
 #include "format/megatron/megatron.h"
 
-enum { MOST_GROUPS = 256 };
-
 struct value groups_of(struct saved *saved, const struct item *optimizer)
 {
     /* An object of torch_dist is a list of one, and each wrapper keeps its inner optimizer under "optimizer". */

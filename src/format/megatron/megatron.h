@@ -8,6 +8,8 @@
 
 #define LEGACY_MODEL_FILE "model_optim_rng.pt"
 
+enum { MOST_GROUPS = 256 };
+
 /* How tensor parallelism cuts a parameter. */
 enum cut {
     CUT_UNKNOWN,
@@ -65,6 +67,10 @@ void megatron_show_common(struct megatron *megatron, const struct item *common);
 void megatron_leave_unnamed(struct megatron *megatron, enum severity severity, const char *why);
 void megatron_free(struct megatron *megatron);
 
+/* bridge.c: makes the arguments from run_config.yaml, if there is one and the checkpoint has none. The items are the
+ * dict of the weights and that of train_state.pt, which may be NULL. */
+void bridge_show_args(struct megatron *megatron, const struct item *weights, const struct item *train_state);
+
 /* parameters.c */
 
 /* The name is borrowed. `ndim` is that of the stored weight. */
@@ -109,5 +115,7 @@ void groups_finish(struct megatron *megatron, struct part *part);
 
 /* torch_dist.c: the DCP reader has made `part`. `common` is the dict that all ranks share, or NULL. */
 int torch_dist_finish(struct megatron *megatron, struct part *part, const struct item *common, struct error *err);
+/* fsdp.c: the same for fsdp_dtensor. */
+void fsdp_finish(struct megatron *megatron, struct part *part);
 /* legacy.c: it reads nothing unless the files are of a Megatron-Core model. */
 int legacy_read(struct saved *saved, const struct unit *unit, struct error *err);

@@ -100,6 +100,7 @@ static void check_for_shift(struct megatron *megatron, struct buffer_plan *plan)
 
 static void read_named_states(struct megatron *megatron)
 {
+    struct saved *saved = megatron->saved;
     struct buffer_plan masters = {0};
     int64_t chain;
     item_each (item, megatron->root) {
@@ -107,8 +108,12 @@ static void read_named_states(struct megatron *megatron)
         struct parameter *parameter = dot && item->tensor ? map_get(&megatron->by_name, dot + 1) : NULL;
         if (!parameter)
             continue;
-        struct tensor *unflattened = unflatten(megatron->saved, item->tensor, &parameter->tensor->shape);
-        item->tensor = unflattened ? unflattened : item->tensor;
+        struct tensor *unflattened = unflatten(saved, item->tensor, &parameter->tensor->shape);
+        if (unflattened) { /* The grid keeps its key, so that an export can repeat it. */
+            item->is_unlisted = true;
+            saved_child(saved, megatron->root, arena_format(&saved->arena, "optim.state.%s", state))->tensor =
+                unflattened;
+        }
         parameter->has_states = true;
         if (text_after(state, "param.") && shape_equal(&item->tensor->shape, &parameter->tensor->shape))
             plan_master(megatron, &masters, parameter, item->tensor);
