@@ -51,6 +51,17 @@ json_t *json_from_text(const char *text)
     return text ? json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL) : NULL;
 }
 
+static void drop_json(void *value)
+{
+    json_decref(value);
+}
+
+json_t *json_keep(struct arena *arena, json_t *value)
+{
+    arena_defer(arena, drop_json, value);
+    return value;
+}
+
 json_t *json_number(double number)
 {
     if (isfinite(number))

@@ -4,6 +4,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 
+#include "base/arena.h"
 #include "base/buffer.h"
 
 /* Parses text as Python writes it: NaN and Infinity become the strings that json_number() makes.
@@ -11,6 +12,8 @@
 json_t *json_parse(const char *text, size_t length, const char *name, struct error *err);
 /* For text that ckptfs wrote itself. NULL for NULL or for what is not JSON. */
 json_t *json_from_text(const char *text);
+/* Hands a value, which may be NULL, to the arena, and returns it. */
+json_t *json_keep(struct arena *arena, json_t *value);
 
 /* A real, or for what JSON lacks the string "NaN", "Infinity" or "-Infinity". */
 json_t *json_number(double number);

@@ -35,16 +35,9 @@ struct pairing {
     struct report *report;
 };
 
-static void drop_json(void *json)
-{
-    json_decref(json);
-}
-
 const json_t *settings_json(struct value settings, struct arena *arena)
 {
-    json_t *json = value_is_dict(settings) ? value_to_json(settings) : NULL;
-    arena_defer(arena, drop_json, json);
-    return json;
+    return json_keep(arena, value_is_dict(settings) ? value_to_json(settings) : NULL);
 }
 
 const json_t *model_settings(const struct model *model, const char *path, struct arena *arena)

@@ -11,6 +11,7 @@ struct target {
     const char *name;
     unsigned holds;
     void (*plan)(struct export *export);
+    const char *arch; /* that its loader wants, or NULL for the source's own */
 };
 
 enum { TARGET_COUNT = 7 };
@@ -24,6 +25,7 @@ struct export_options {
     const char *hf_assets;       /* a resolved folder, or NULL */
     bool inexact;                /* what would resume wrongly is noted instead of refused */
     bool whole_chunks;           /* dcp/ has one chunk for each tensor */
+    struct arch_options arch;
 };
 
 struct export_file {

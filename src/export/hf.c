@@ -1,5 +1,6 @@
 /* hf/, the folder that from_pretrained loads: safetensors shards, their index, and the assets. */
 #include "export/hf_assets.h"
+#include "export/resume.h"
 #include "export/safetensors.h"
 
 #define LARGEST_SHARD 5000000000ULL
@@ -85,6 +86,8 @@ void plan_hf(struct export *export)
         add_adapter(export, image);
         return;
     }
+    if (library == HF_TRANSFORMERS)
+        hf_check_names(export, settings_json(export_config(export), &export->arena));
     model_each_param (param, export->model)
         if (param->weight)
             image_add(export, image, param->fqn, param->weight);

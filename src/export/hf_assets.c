@@ -104,7 +104,7 @@ static const char *changed_dtype(const struct model *model, bool is_changed)
         const struct tensor *weight = param->weight ? param->weight->tensor : NULL;
         if (!weight || !dtype_is_float(weight->dtype))
             continue;
-        is_changed |= weight->derivation && model->from->remade_from; /* It may have been made of masters. */
+        is_changed |= weight->derivation && model->from->remade_from; /* It may have been cast before. */
         is_changed |= weight->dtype != model_param_at(model->saved, param->number)->weight->tensor->dtype;
         elements[weight->dtype] += (uint64_t)shape_count(&weight->shape);
         most = elements[weight->dtype] > elements[most] ? weight->dtype : most;

@@ -10,6 +10,7 @@ core_sources += files(
   'hf.c',
   'hf_assets.c',
   'hf_config.c',
+  'hf_names.c',
   'megatron.c',
   'megatron_args.c',
   'megatron_run.c',

@@ -59,34 +59,12 @@ static void collect_weights(struct former *former, named_tensors *weights)
         report_inexact(former->report, "%s", stale.text);
 }
 
-/* from_pretrained would start every weight afresh under the config of another model. */
-static void check_family(struct former *former, const named_tensors *weights)
-{
-    enum { MOST_TRIED = 32 };
-    const json_t *adapter = model_settings(former->source, "extra/adapter_config", &former->export->arena);
-    struct param_place place;
-    struct error err;
-    if (!former->export->options->hf_assets || !former->config || !weights->count ||
-        architecture_order(former->config, adapter, &(strings){0}, &place, &err) < 0)
-        return;
-    size_t tried = min_u64(weights->count, MOST_TRIED), unknown = 0;
-    for (size_t i = 0; i < tried; i++) {
-        const char *name = weights->at[i * weights->count / tried].name;
-        unknown += architecture_order(former->config, adapter, &(strings){.at = &name, .count = 1}, &place, &err) < 0;
-    }
-    if (2 * unknown > tried) /* A few may be buffers, or a head of the user's own. */
-        report_inexact(former->report,
-                       "the config.json of --hf-assets is not this model's, or the names need --as rename=FROM:TO: %s",
-                       err.text);
-}
-
 static void add_weights(struct former *former)
 {
     struct arena *arena = &former->export->arena;
     named_tensors given = {0}, formed = {0};
     struct error err;
     collect_weights(former, &given);
-    check_family(former, &given);
     bool converts = former->config && (former->form.saved_experts || architecture_release_fuses(former->config));
     if (converts && (former->form.saved_experts ? architecture_to_saved : architecture_to_trained)(
                         former->config, &given, arena, &formed, &err) < 0)
@@ -222,7 +200,7 @@ static struct container container_at(struct export *export, const char *folder, 
 
 struct value export_config(struct export *export)
 {
-    const char *assets = export->options->hf_assets;
+    const char *assets = export->source->config ? NULL : export->options->hf_assets;
     struct buffer text = {0};
     struct error ignored;
     struct value config = {0};

@@ -152,6 +152,32 @@ static void check_source(const struct model *source, struct report *report)
             report_refusal(report, "%s has lost its state %s; `ckptfs check` says more", param->fqn, param->lost_state);
 }
 
+static void note_mapping(void *report, const struct problem *problem)
+{
+    report_note(report, "%s", problem->text);
+}
+
+static void map_source(struct export *export, struct report *report)
+{
+    const struct target *target = export->options->target;
+    struct arch_options options = export->options->arch;
+    struct problems notes;
+    struct error err;
+    if (target && !target->arch)
+        return;
+    options.only_weights = !(export->holds & HOLDS_OPTIMIZER);
+    options.explains = true;
+    problems_init(&notes);
+    const struct model *mapped = arch_convert(export->source, target ? target->arch : NULL, &options, &notes, &err);
+    if (mapped && mapped != export->source)
+        problems_each(&notes, note_mapping, report);
+    if (mapped)
+        export->source = export_keep(export, mapped);
+    else
+        report_refusal(report, "%s", err.text);
+    problems_free(&notes);
+}
+
 void plan_resume(struct export *export)
 {
     const struct export_options *options = export->options;
@@ -165,6 +191,7 @@ void plan_resume(struct export *export)
         export->source = export_keep(export, prime_in_memory(export->model, export->view->base, report));
         export->source = export_keep(export, optax_to_torch(export->source));
     }
+    map_source(export, report);
     bool to_megatron = options->target ? options->target->plan == plan_megatron : saved_by_megatron(options->like);
     if (export->holds & HOLDS_OPTIMIZER && saved_by_megatron(export->source) && !to_megatron)
         export->source =

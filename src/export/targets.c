@@ -2,6 +2,7 @@
 #include "base/checked.h"
 #include "codec/pickle_json.h"
 #include "convert/schedule.h"
+#include "export/hf_assets.h"
 #include "export/pytree.h"
 #include "export/resume.h"
 #include "model/masters.h"
@@ -103,6 +104,8 @@ static void plan_to_trainer_fsdp(struct export *export)
                               .weights_folder = "pytorch_model_fsdp_0",
                               .optimizer_folder = "optimizer_0"};
     export_switch_to(export, plain_model(export, form), world_size(export));
+    if (!model_find(export->source->saved, "extra/adapter_config"))
+        hf_check_names(export, settings_json(export_config(export), &export->arena));
     plan_dcp(export);
     add_trainer_files(export);
 }
@@ -155,11 +158,11 @@ static void plan_to_universal(struct export *export)
 }
 
 const struct target TARGETS[TARGET_COUNT] = {
-    {.name = "hf", .holds = HOLDS_WEIGHTS, .plan = plan_to_hf},
-    {.name = "trainer", .holds = HOLDS_ALL, .plan = plan_to_trainer},
-    {.name = "trainer-fsdp", .holds = HOLDS_ALL, .plan = plan_to_trainer_fsdp},
+    {.name = "hf", .holds = HOLDS_WEIGHTS, .plan = plan_to_hf, .arch = ARCH_HF},
+    {.name = "trainer", .holds = HOLDS_ALL, .plan = plan_to_trainer, .arch = ARCH_HF_FUSED},
+    {.name = "trainer-fsdp", .holds = HOLDS_ALL, .plan = plan_to_trainer_fsdp, .arch = ARCH_HF_FUSED},
     {.name = "dcp", .holds = HOLDS_ALL, .plan = plan_to_dcp},
-    {.name = "megatron", .holds = HOLDS_ALL, .plan = plan_megatron},
+    {.name = "megatron", .holds = HOLDS_ALL, .plan = plan_megatron, .arch = "megatron"},
     {.name = "universal", .holds = HOLDS_ALL, .plan = plan_to_universal},
     {.name = "orbax", .holds = HOLDS_ALL, .plan = plan_to_orbax},
 };

@@ -146,13 +146,12 @@ int architecture_order(const json_t *config, const json_t *adapter, const string
     if (check_family(config, err) < 0 || check_adapter(adapter, err) < 0)
         return -1;
     const struct family *family = family_of(config);
-    const json_t *tied = json_object_get(config, "tie_word_embeddings");
     struct ordering ordering = {
         .family = family,
         .modules = family->modules,
         .params = adapter ? LORA_PARAMS : MODULE_PARAMS,
         .is_adapter = adapter != NULL,
-        .is_tied = !adapter && (tied ? json_is_true(tied) : family->tied_by_default),
+        .is_tied = !adapter && architecture_ties(config),
     };
     vec_each (name, names)
         map_put(&ordering.given, table_name(&ordering, *name), *name);
@@ -165,6 +164,39 @@ int architecture_order(const json_t *config, const json_t *adapter, const string
     map_free(&ordering.given);
     arena_free(&ordering.arena);
     return rc;
+}
+
+bool architecture_is_known(const json_t *config)
+{
+    return family_of(config) != NULL;
+}
+
+bool architecture_ties(const json_t *config)
+{
+    const json_t *tied = json_object_get(config, "tie_word_embeddings");
+    return tied ? json_is_true(tied) : family_of(config) && family_of(config)->tied_by_default;
+}
+
+bool architecture_has_name(const json_t *config, const char *name, int64_t *layer)
+{
+    const struct family *family = family_of(config);
+    const char *const *const lists[] = {family->modules, family->unfused_modules};
+    for (size_t i = 0; i < COUNT_OF(lists) && lists[i]; i++) {
+        struct ordering ordering = {.modules = lists[i], .params = MODULE_PARAMS};
+        struct sort_key key;
+        for (int64_t module = 0; lists[i][module]; module++) {
+            if (!match_module(&ordering, module, table_name(&ordering, name), &key))
+                continue;
+            *layer = strchr(lists[i][module], '#') ? key.at[1] : *layer;
+            return true;
+        }
+    }
+    return false;
+}
+
+bool architecture_has_prefix(const char *name)
+{
+    return table_name(&(struct ordering){0}, name) != name;
 }
 
 /* Gives 1000 * major + minor, or -1. */

@@ -27,6 +27,14 @@ int architecture_check_release(const json_t *config, const json_t *adapter, stru
  * save. */
 bool architecture_release_fuses(const json_t *config);
 
+bool architecture_is_known(const json_t *config);
+/* Whether the config, which may be NULL, ties the output layer to the embedding. */
+bool architecture_ties(const json_t *config);
+/* Whether a known family has a weight of this name, as trained or as saved. If it is in a layer, that sets `layer`. */
+bool architecture_has_name(const json_t *config, const char *name, int64_t *layer);
+/* Whether the name starts as those of a transformers model with a head do. */
+bool architecture_has_prefix(const char *name);
+
 struct named_tensor {
     const char *name;
     struct tensor *tensor;

@@ -153,7 +153,7 @@ static size_t copied_entries(const struct checkpoint *checkpoint)
     size_t count = 0;
     vec_each (subtree, &checkpoint->subtrees) {
         const struct view *view = (*subtree)->view;
-        count += view->model != view->base || (*subtree)->exports_planned
+        count += view->model != view->base || view->spec.arch || (*subtree)->exports_planned
                      ? view->model->weight_count + view->model->state_count
                      : 0;
     }
@@ -212,6 +212,7 @@ struct subtree *subtree_of_view(struct subtree *root, const char *name, struct e
     struct view *view = NULL;
     if (parse_name(checkpoint->settings, name, &spec, err) == 0) {
         spec.trusts_masters = checkpoint->settings->overlay.inexact;
+        spec.arch_options = &checkpoint->settings->exports.arch;
         view = view_make(spec.saved ? overlay_base(checkpoint->overlay) : root->version, &spec, err);
     }
     spec_free(&spec);

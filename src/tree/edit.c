@@ -14,7 +14,7 @@ static int check_view(const struct node *node, struct error *err)
     const struct spec *spec = &node->subtree->view->spec;
     if (spec->saved)
         return fail(err, EROFS, "views/saved is read-only");
-    return spec_keeps_values(spec) ? 0 : fail(err, EROFS, "a view with dtype, weights or rename is read-only");
+    return spec_keeps_values(spec) ? 0 : fail(err, EROFS, "a view with dtype, weights, rename or arch is read-only");
 }
 
 static struct overlay *overlay_of(const struct node *node)

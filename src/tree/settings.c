@@ -58,6 +58,17 @@ static int parse_view(struct settings *settings, const char *value, struct error
     return rc;
 }
 
+static int parse_map(struct settings *settings, const char *value, struct error *err)
+{
+    struct embedded file = {.name = value, .text = read_file(settings, value, err)};
+    if (!file.text)
+        return fail_in(err, "--map");
+    if (arch_check_map(&file, err) < 0)
+        return -1;
+    vec_push(&settings->exports.arch.maps, file);
+    return 0;
+}
+
 static int parse_form(struct settings *settings, const char *value, struct error *err)
 {
     settings->form = form_of_name(arena_format(&settings->arena, ".%s", value));
@@ -67,7 +78,7 @@ static int parse_form(struct settings *settings, const char *value, struct error
 static int parse_assets(struct settings *settings, const char *value, struct error *err)
 {
     struct stat status;
-    settings->naming.assets = settings->exports.hf_assets = resolved(settings, value);
+    settings->naming.assets = settings->exports.hf_assets = settings->exports.arch.assets = resolved(settings, value);
     return stat(value, &status) == 0 && S_ISDIR(status.st_mode)
                ? 0
                : fail(err, ENOTDIR, "--hf-assets %s: is not a folder", value);
@@ -110,7 +121,8 @@ const struct reading_option READING_OPTIONS[] = {
     {"--form", "FORM", "list tensors as npy (default), bin, safetensors or pt", parse_form},
     {"--view", "NAME=FILE", "make views/@NAME from a file with one term a line", parse_view},
     {"--like", "CKPT", "the new job's checkpoint, whose layout export/resume and export/dcp take", FIELD(like)},
-    {"--hf-assets", "DIR", "where export/hf takes config.json and the tokenizer from", parse_assets},
+    {"--hf-assets", "DIR", "the folder of the model's config.json and tokenizer", parse_assets},
+    {"--map", "FILE", "a mapping of your own, for arch= and convert", parse_map},
     {"--threads", "N", "threads to use (default: every core)", parse_threads},
     {"--no-readahead", NULL, "one read at a time, even on slow storage", parse_no_readahead},
 };
@@ -150,7 +162,8 @@ static int open_like(struct settings *settings, struct error *err)
     if (!settings->like || settings->like_index)
         return 0;
     settings->like_index = open_other(settings, "--like", settings->like, err);
-    settings->exports.like = settings->like_index ? index_model(settings->like_index) : NULL;
+    settings->exports.like = settings->exports.arch.like =
+        settings->like_index ? index_model(settings->like_index) : NULL;
     return settings->like_index ? 0 : -1;
 }
 
@@ -191,7 +204,7 @@ static int open_names_from(struct settings *settings, struct error *err)
 
 int settings_complete(struct settings *settings, struct error *err)
 {
-    settings->exports.inexact = settings->overlay.inexact;
+    settings->exports.inexact = settings->exports.arch.inexact = settings->overlay.inexact;
     return open_like(settings, err) < 0 ? -1 : open_names_from(settings, err);
 }
 
@@ -201,5 +214,6 @@ void settings_free(struct settings *settings)
     vec_free(&settings->naming.names);
     vec_free(&settings->naming.group_sizes);
     vec_free(&settings->views);
+    vec_free(&settings->exports.arch.maps);
     arena_free(&settings->arena);
 }

@@ -93,6 +93,27 @@ static int parse_dim0(struct spec *spec, char *value, struct error *err)
     return add_cut(spec, CUT_AXIS, 0, value, err);
 }
 
+/* The terms so far see the checkpoint's own names, and those that follow see the new ones. */
+static int parse_arch(struct spec *spec, char *value, struct error *err)
+{
+    if (spec->arch || !*value)
+        return fail(err, ENOENT, spec->arch ? "is a second arch" : "needs an architecture, such as hf");
+    struct spec *before = arena_new(&spec->arena, struct spec);
+    *before = (struct spec){.dtype = spec->dtype,
+                            .masters = spec->masters,
+                            .only = spec->only,
+                            .skip = spec->skip,
+                            .renamings = spec->renamings};
+    *spec = (struct spec){.mesh = spec->mesh,
+                          .ranks = spec->ranks,
+                          .saved = spec->saved,
+                          .splits = spec->splits,
+                          .arch = value,
+                          .before_arch = before,
+                          .arena = spec->arena};
+    return 0;
+}
+
 static int parse_saved(struct spec *spec, char *value, struct error *err)
 {
     spec->saved = true;
@@ -109,6 +130,7 @@ static const struct term TERMS[] = {
     {"only", "GLOB", "keep just the paths that match", parse_only},
     {"skip", "GLOB", "drop the paths that match", parse_skip},
     {"rename", "FROM:TO", "replace a prefix of the names", parse_rename},
+    {"arch", "NAME", "the names and layouts of hf, megatron or torchtitan; layers only unstacks", parse_arch},
     {"saved", NULL, "the pieces that each rank wrote; it takes no other term", parse_saved},
 };
 
@@ -183,6 +205,8 @@ int spec_parse(struct spec *spec, const char *text, const char *separators, stru
 
 void spec_free(struct spec *spec)
 {
+    if (spec->before_arch)
+        spec_free(spec->before_arch);
     vec_free(&spec->mesh);
     vec_free(&spec->splits);
     vec_free(&spec->only);
@@ -193,7 +217,7 @@ void spec_free(struct spec *spec)
 
 bool spec_keeps_values(const struct spec *spec)
 {
-    return !spec->dtype && !spec->masters && !spec->renamings.count;
+    return !spec->dtype && !spec->masters && !spec->renamings.count && !spec->arch;
 }
 
 bool spec_is_empty(const struct spec *spec)

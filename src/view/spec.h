@@ -1,6 +1,7 @@
 /* A view's spec: terms joined by commas, or one a line in a file. */
 #pragma once
 
+#include "mapping/arch.h"
 #include "model/edit.h"
 
 enum cut_kind { CUT_AXIS, CUT_FLAT, CUT_TENSOR_PARALLEL };
@@ -26,6 +27,9 @@ struct spec {
     bool masters, trusts_masters; /* the second comes from --inexact, and is no term */
     strings only, skip;
     VEC(struct renaming) renamings;
+    const char *arch;                        /* or NULL */
+    struct spec *before_arch;                /* the terms that stand before it and change the model */
+    const struct arch_options *arch_options; /* they come from the settings, and are no term */
     struct arena arena;
 };
 

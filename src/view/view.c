@@ -29,14 +29,26 @@ static const struct model *apply_terms(const struct model *base, const struct sp
     return editor ? editor_end(editor, 0) : model_hold(base);
 }
 
+static const struct model *apply_arch(const struct model *base, const struct spec *spec, struct problems *notes,
+                                      struct error *err)
+{
+    static const struct arch_options DEFAULTS;
+    spec->before_arch->trusts_masters = spec->trusts_masters;
+    const struct model *before = apply_terms(base, spec->before_arch, notes, err);
+    const struct model *mapped =
+        before ? arch_show(before, spec->arch, spec->arch_options ? spec->arch_options : &DEFAULTS, notes, err) : NULL;
+    model_drop(before);
+    return mapped;
+}
+
 struct view *view_make(const struct model *base, struct spec *spec, struct error *err)
 {
     struct view *view = xcalloc(1, sizeof *view);
-    view->base = model_hold(base);
     view->spec = *spec;
     *spec = (struct spec){0};
     problems_init(&view->notes);
-    view->model = apply_terms(base, &view->spec, &view->notes, err);
+    view->base = view->spec.arch ? apply_arch(base, &view->spec, &view->notes, err) : model_hold(base);
+    view->model = view->base ? apply_terms(view->base, &view->spec, &view->notes, err) : NULL;
     if (view->model)
         return view;
     view_free(view);

@@ -8,7 +8,7 @@
 
 struct view {
     const struct model *model;
-    const struct model *base; /* the model before the spec's edits */
+    const struct model *base; /* the model before the spec's edits; with arch=, before those that follow that term */
     struct spec spec;
     struct problems notes;
 };

@@ -1,0 +1,23 @@
+core_sources += files(
+  'arch.c',
+  'hf_forms.c',
+  'layout.c',
+  'megatron_args.c',
+  'names.c',
+  'parse.c',
+  'rules.c',
+  'stacks.c',
+  'words.c',
+)
+
+built_in_mappings = files(
+  'maps/hf-fused.map',
+  'maps/megatron.map',
+  'maps/torchtitan.map',
+)
+core_sources += custom_target('mappings',
+  input: built_in_mappings,
+  output: 'mappings.c',
+  command: [embed, 'BUILT_IN_MAPPINGS', '@OUTPUT@', '@INPUT@'],
+)
+install_data(built_in_mappings, install_dir: get_option('datadir') / 'ckptfs' / 'maps')
