@@ -335,5 +335,5 @@ torch_save("like.pt", {"model": model, "opt_d": optimizer(9), "opt_g": optimizer
 	ckptfs convert src out --to hf
 	equal "$(ckptfs ls out | columns path | sed 's/.*q\.//' | xargs)" "base_layer.bias lora_A.weight"
 	refused ckptfs convert "$FSDP/ckpt" other --to hf --hf-assets "$LLAMA/ckpt"
-	says "not this model's"
+	says "describes a llama model, which has no parameter"
 }
