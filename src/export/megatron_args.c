@@ -37,7 +37,7 @@ static const char *const OF_THE_FUNCTION[] = {"num_attention_heads",
                                               "moe_router_topk_scaling_factor",
                                               NULL};
 
-/* The arguments that a config.json has under another key. Of two rows for one argument, the later counts. */
+/* The arguments that a config.json has under another key. */
 static const struct {
     const char *name, *key;
 } OF_CONFIG[] = {
@@ -49,7 +49,6 @@ static const struct {
     {"layernorm_epsilon", "rms_norm_eps"},
     {"attention_dropout", "attention_dropout"},
     {"vocab_size", "vocab_size"},
-    {"padded_vocab_size", "vocab_size"},
     {"moe_router_topk", "num_experts_per_tok"},
     {"moe_router_topk_scaling_factor", "routed_scaling_factor"},
     {"q_lora_rank", "q_lora_rank"},
@@ -293,11 +292,15 @@ static void describe_experts(struct megatron_writer *writer, struct value config
         describe_text(writer, "moe_router_score_function", "sigmoid");
     else
         describe_switch(writer, "moe_router_pre_softmax", !is_normalized);
-    if (has_bias && !is_normalized)
-        report_inexact(writer->report, "the model does not normalize its experts' scores, and Megatron would");
+    double taken = number_or(config, "num_experts_per_tok", 1), groups = number_or(config, "topk_group", 1);
+    if (has_bias && is_normalized != (taken > 1))
+        report_inexact(writer->report, "Megatron normalizes the experts' scores just if a token has several, and the "
+                                       "model's `norm_topk_prob` says otherwise");
+    if (groups < number_or(config, "n_group", 1) && floor(taken / groups) != 2)
+        report_inexact(writer->report, "the model scores a group of experts by its best two, and Megatron would not");
     if (number_or(config, "n_group", 1) > 1) {
         describe_number(writer, "moe_router_num_groups", number_or(config, "n_group", 1));
-        describe_number(writer, "moe_router_group_topk", number_or(config, "topk_group", 1));
+        describe_number(writer, "moe_router_group_topk", groups);
     }
     if (has_key(writer, "shared_experts"))
         describe_number(writer, "moe_shared_expert_intermediate_size",
@@ -308,6 +311,23 @@ static void describe_experts(struct megatron_writer *writer, struct value config
     }
     if (value_length(layers))
         describe(writer, "moe_layer_freq", layers);
+}
+
+/* Megatron would pad the vocabulary to a multiple of 128 rows for each rank. The rows that it adds are zeros. */
+static void describe_vocabulary(struct megatron_writer *writer, double rows)
+{
+    double ranks = fmax(number_or(writer->given, "tensor_model_parallel_size", 1), 1);
+    double padded = number_or(writer->given, "padded_vocab_size", ceil(rows / ranks) * ranks);
+    if (writer->template || !rows)
+        return;
+    describe_number(writer, "padded_vocab_size", padded);
+    if (padded < rows)
+        report_refusal(writer->report, "the vocabulary has %.0f rows, and the new job would load only %.0f", rows,
+                       padded);
+    if (padded > rows)
+        report_note(writer->report,
+                    "gets its vocabulary of %.0f rows padded to %.0f, and Megatron's softmax counts those too", rows,
+                    padded);
 }
 
 static void describe_from_config(struct megatron_writer *writer, struct value config)
@@ -328,6 +348,7 @@ static void describe_from_config(struct megatron_writer *writer, struct value co
     describe_number(writer, "hidden_dropout", 0);
     if (!value_is_set(value_get(config, "attention_dropout")))
         describe_number(writer, "attention_dropout", 0);
+    describe_vocabulary(writer, number_or(config, "vocab_size", 0));
     describe_rope(writer, config, is_latent);
     describe_attention(writer, config, is_latent);
     if (has_key(writer, "mlp.router."))

@@ -14,6 +14,7 @@ static const struct family_row {
     const char *options[2];
     const char *model_type, *class, *experts_key;
 } FAMILY_ROWS[] = {
+    {{"num_experts", "multi_latent_attention"}, "deepseek_v3", "DeepseekV3ForCausalLM", "n_routed_experts"},
     {{"num_experts", "qk_layernorm"}, "qwen3_moe", "Qwen3MoeForCausalLM", "num_experts"},
     {{"num_experts"}, "mixtral", "MixtralForCausalLM", "num_local_experts"},
     {{"qk_layernorm"}, "qwen3", "Qwen3ForCausalLM"},
@@ -37,6 +38,23 @@ static const struct {
     {"max_position_embeddings", {"max_position_embeddings", "seq_length"}},
     {"rms_norm_eps", {"layernorm_epsilon", "norm_epsilon"}},
     {"attention_dropout", {"attention_dropout"}},
+};
+
+/* DeepSeek-V3 has these too, and its classes would put a default in place of one that is absent. */
+static const struct {
+    const char *key, *option, *otherwise;
+} OF_DEEPSEEK[] = {
+    {"q_lora_rank", "q_lora_rank", "null"},
+    {"kv_lora_rank", "kv_lora_rank", "null"},
+    {"qk_nope_head_dim", "qk_head_dim", "null"},
+    {"qk_rope_head_dim", "qk_pos_emb_head_dim", "null"},
+    {"head_dim", "qk_pos_emb_head_dim", "null"},
+    {"v_head_dim", "v_head_dim", "null"},
+    {"num_key_value_heads", "num_attention_heads", "null"},
+    {"n_group", "moe_router_num_groups", "1"},
+    {"topk_group", "moe_router_group_topk", "1"},
+    {"routed_scaling_factor", "moe_router_topk_scaling_factor", "1.0"},
+    {"num_nextn_predict_layers", "mtp_num_layers", "0"},
 };
 
 const json_t *args_of(const struct model *model, struct arena *arena)
@@ -101,11 +119,79 @@ static json_t *dense_layers(const json_t *args)
     return layers;
 }
 
+static json_int_t count_of(const json_t *args, const char *name)
+{
+    return json_integer_value(option(args, name));
+}
+
+static json_int_t expert_width(const json_t *args)
+{
+    return max_i64(json_integer_value(either(args, "moe_ffn_hidden_size", "ffn_hidden_size")), 1);
+}
+
+/* Latent attention has YaRN unless the arguments say otherwise, with all but three of its numbers fixed. */
+static void describe_deepseek(const json_t *args, json_t *config)
+{
+    json_t *dense = dense_layers(args);
+    double factor = json_number_value(option(args, "rotary_scaling_factor"));
+    for (size_t i = 0; i < COUNT_OF(OF_DEEPSEEK); i++) {
+        json_t *value = option(args, OF_DEEPSEEK[i].option);
+        json_object_set_new(config, OF_DEEPSEEK[i].key,
+                            value ? json_incref(value) : json_from_text(OF_DEEPSEEK[i].otherwise));
+    }
+    json_object_set_new(config, "moe_intermediate_size", json_integer(expert_width(args)));
+    json_object_set_new(config, "n_shared_experts",
+                        json_integer(count_of(args, "moe_shared_expert_intermediate_size") / expert_width(args)));
+    json_object_set_new(config, "first_k_dense_replace", json_integer((json_int_t)json_array_size(dense)));
+    json_object_set_new(config, "norm_topk_prob", json_boolean(count_of(args, "moe_router_topk") > 1));
+    json_object_del(config, "rope_scaling");
+    if (factor > 1 && !text_is(json_get_text(args, "rope_type"), "rope"))
+        json_object_set_new(config, "rope_scaling",
+                            json_pack("{s:s,s:f,s:f,s:f,s:f,s:f,s:i}", "type", "yarn", "factor", factor, "mscale",
+                                      json_number_value(option(args, "mscale")), "mscale_all_dim",
+                                      json_number_value(option(args, "mscale_all_dim")), "beta_fast", 32.0, "beta_slow",
+                                      1.0, "original_max_position_embeddings", 4096));
+    json_decref(dense);
+}
+
+/* Gives the option whose value no config of DeepSeek-V3 can express, or NULL. */
+static const char *unlike_deepseek(const json_t *args)
+{
+    json_t *dense = dense_layers(args);
+    size_t count = json_array_size(dense);
+    bool dense_come_first = !count || json_integer_value(json_array_get(dense, count - 1)) == (json_int_t)count - 1;
+    json_int_t groups = count_of(args, "moe_router_group_topk");
+    double scale = json_number_value(option(args, "mscale")),
+           of_all = json_number_value(option(args, "mscale_all_dim"));
+    bool is_stretched = json_number_value(option(args, "rotary_scaling_factor")) > 1;
+    json_decref(dense);
+    if (!dense_come_first)
+        return "moe_layer_freq";
+    if (count_of(args, "moe_shared_expert_intermediate_size") % expert_width(args))
+        return "moe_shared_expert_intermediate_size";
+    /* transformers scores a group by its two best experts, and Megatron by as many as it takes from each. */
+    if (groups > 0 && groups < count_of(args, "moe_router_num_groups") &&
+        count_of(args, "moe_router_topk") / groups != 2)
+        return "moe_router_group_topk";
+    if (is_stretched && text_is(json_get_text(args, "rope_type"), "rope"))
+        return of_all != 0 ? "mscale_all_dim" : NULL;
+    return is_stretched && (scale == 0 || (of_all == 0 && scale != 1)) ? "mscale" : NULL;
+}
+
+static bool is_deepseek(const struct family_row *row)
+{
+    return text_is(row->model_type, "deepseek_v3");
+}
+
 static void describe_experts(const json_t *args, const struct family_row *row, json_t *config)
 {
     bool has_dense_size = text_is(row->model_type, "qwen3_moe");
     json_object_set(config, row->experts_key, option(args, "num_experts"));
     json_object_set(config, "num_experts_per_tok", option(args, "moe_router_topk"));
+    if (is_deepseek(row)) {
+        describe_deepseek(args, config);
+        return;
+    }
     json_object_set(config, has_dense_size ? "moe_intermediate_size" : "intermediate_size",
                     either(args, "moe_ffn_hidden_size", "ffn_hidden_size"));
     if (!has_dense_size)
@@ -164,6 +250,8 @@ static double groups_of(const json_t *config, const char *key)
 
 static double head_of(const json_t *config, const char *key)
 {
+    if (option(config, "qk_rope_head_dim")) /* Latent attention has other keys for its widths. */
+        return number_at(config, "qk_rope_head_dim");
     return option(config, key) ? number_at(config, key)
                                : number_at(config, "hidden_size") / number_at(config, "num_attention_heads");
 }
@@ -208,10 +296,16 @@ static const struct {
     {"sliding_window", window_of},
     {"num_experts_per_tok", number_at},
     {"norm_topk_prob", number_at},
+    {"routed_scaling_factor", number_at},
+    {"n_group", number_at},
+    {"topk_group", number_at},
 };
 
 int args_check_config(const json_t *args, const json_t *config, bool only_layout, struct error *err)
 {
+    const char *odd = is_deepseek(family_row_of(args)) && !only_layout ? unlike_deepseek(args) : NULL;
+    if (odd)
+        return fail(err, EINVAL, "no config.json of DeepSeek-V3 computes what Megatron does with its %s", odd);
     json_t *trained = make_config(args);
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < COUNT_OF(COMPARED); i++) {

@@ -13,7 +13,9 @@ core_sources += files(
 built_in_mappings = files(
   'maps/hf-fused.map',
   'maps/megatron.map',
+  'maps/megatron-deepseek.map',
   'maps/torchtitan.map',
+  'maps/torchtitan-deepseek.map',
 )
 core_sources += custom_target('mappings',
   input: built_in_mappings,

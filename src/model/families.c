@@ -21,6 +21,7 @@ const char *const LORA_PARAMS[] = {
 #define NORMS "!layers.#.input_layernorm", "!layers.#.post_attention_layernorm"
 #define MLP_NORMS "!layers.#.pre_feedforward_layernorm", "!layers.#.post_feedforward_layernorm"
 #define ROUTER "layers.#.mlp.gate"
+#define BIASED_ROUTER ROUTER, "!layers.#.mlp.gate.e_score_correction_bias"
 #define FUSED_EXPERTS "layers.#.mlp.experts.gate_up_proj", "layers.#.mlp.experts.down_proj"
 #define SINGLE_EXPERTS \
     "layers.#.mlp.experts.#.gate_proj", "layers.#.mlp.experts.#.up_proj", "layers.#.mlp.experts.#.down_proj"
@@ -88,8 +89,8 @@ const struct family FAMILIES[] = {
     },
     {
         .model_type = "deepseek_v3",
-        .modules = DECODER(LATENT_ATTENTION, FUSED_EXPERTS, ROUTER, SHARED_EXPERTS, MLP, NORMS),
-        .unfused_modules = DECODER(LATENT_ATTENTION, SINGLE_EXPERTS, ROUTER, SHARED_EXPERTS, MLP, NORMS),
+        .modules = DECODER(LATENT_ATTENTION, FUSED_EXPERTS, BIASED_ROUTER, SHARED_EXPERTS, MLP, NORMS),
+        .unfused_modules = DECODER(LATENT_ATTENTION, SINGLE_EXPERTS, BIASED_ROUTER, SHARED_EXPERTS, MLP, NORMS),
         .experts = &(const struct expert_matrices){
             .gate = "gate_proj", .up = "up_proj", .down = "down_proj", .saved_block = ".mlp."},
         .ties = DECODER_TIES,

@@ -43,6 +43,16 @@ DEEPSEEK = {
     "v_head_dim": 3,
     "rms_norm_eps": 1e-6,
 }
+# The published model's kind of RoPE and of routing.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "mscale": 1.0}
+PUBLISHED_DEEPSEEK = {
+    "rope_parameters": YARN | {"mscale_all_dim": 1.0, "rope_theta": 10000.0},
+    "max_position_embeddings": 16384,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+}
 
 MODELS = {
     "llama": ("llama", {}),
@@ -55,6 +65,7 @@ MODELS = {
     "qwen3-moe": ("qwen3_moe", QWEN3 | EXPERTS | {"moe_intermediate_size": 6, "norm_topk_prob": True}),
     "qwen3-moe-raw": ("qwen3_moe", QWEN3 | EXPERTS | {"moe_intermediate_size": 6, "norm_topk_prob": False}),
     "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek-v3-yarn": ("deepseek_v3", DEEPSEEK | PUBLISHED_DEEPSEEK),
 }
 PROBE = torch.randint(small_llama.VOCABULARY, (1, 8), generator=torch.Generator().manual_seed(1))
 
