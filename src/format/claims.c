@@ -197,10 +197,28 @@ static struct item *mirror(struct saved *saved, struct item *root, const struct 
     return copy;
 }
 
+/* A rank may have saved its whole tensor in several chunks. Returns false if the claim is no such chunk. */
+static bool join_chunk(struct saved *saved, struct item *parent, const char *name, const struct claim *claim)
+{
+    struct shape whole = shape_of(claim->whole, claim->ndim);
+    struct box box = box_of(claim->start, claim->size, claim->ndim);
+    if (claim->value.ref || claim->placement != PLACED_WHOLE || volume(box.size, box.ndim) == shape_count(&whole))
+        return false;
+    struct item *copy = saved_child(saved, parent, name);
+    if (!copy->tensor)
+        copy->tensor = saved_new_tensor(saved, claim->dtype, &whole);
+    if (copy->tensor->dtype != claim->dtype || !shape_equal(&copy->tensor->shape, &whole))
+        return false;
+    tensor_add_piece(copy->tensor, &saved->arena, &box, claim->source, claim->rank);
+    return true;
+}
+
 static void show_by_rank(struct saved *saved, struct part *side, const struct item *item)
 {
     vec_each (claim, &item->claims->list) {
         struct item *root = saved_child(saved, side->root, arena_format(&saved->arena, "rank%d", claim->rank));
+        if (item->parent && join_chunk(saved, mirror(saved, root, item->parent), item->name, claim))
+            continue;
         struct item *copy = item->parent ? saved_new_child(saved, mirror(saved, root, item->parent), item->name) : root;
         if (item->saved_name.ref)
             copy->saved_name = item->saved_name;

@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include "format/format.h"
+#include "format/orbax/blob.h"
 #include "input.h"
 #include "store/disk.h"
 #include "store/fileset.h"
@@ -18,6 +19,16 @@ enum { MOST_FILES = 12, LONGEST_NAME = 100 };
 static const char MARK[] = "==> ";
 static char folder[] = "/dev/shm/ckptfs-fuzz-XXXXXX";
 
+/* A mutation would seldom get past the checksum of an OCDBT node. */
+static void mend_node(int fd, const char *bytes, size_t length)
+{
+    if (length < 6 || memcmp(bytes, "\x0c\xdb", 2) != 0)
+        return;
+    uint32_t crc = crc32c(bytes, length - sizeof crc);
+    if (pwrite(fd, &crc, sizeof crc, (off_t)(length - sizeof crc)) < 0)
+        abort();
+}
+
 /* False if the name is not a relative path that a file can have. */
 static bool write_file(const char *name, const char *bytes, size_t length)
 {
@@ -26,8 +37,12 @@ static bool write_file(const char *name, const char *bytes, size_t length)
         return false;
     char *path = xformat("%s/%s", folder, name), *parent = path_parent(path);
     int fd = !strchr(name, '/') || disk_make_folders(parent, 0700, &err) == 0 ? creat(path, 0600) : -1;
-    if (fd >= 0 && (disk_write(fd, bytes, length, 0, path, &err) < 0 || close(fd) < 0))
-        abort();
+    if (fd >= 0) {
+        if (disk_write(fd, bytes, length, 0, path, &err) < 0)
+            abort();
+        mend_node(fd, bytes, length);
+        close(fd);
+    }
     free(parent);
     free(path);
     return fd >= 0;

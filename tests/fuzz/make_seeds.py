@@ -13,6 +13,7 @@ from pathlib import Path
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
+import forge_orbax  # noqa: E402
 from forge import T, adam, adamw_group, dcp, safetensors, torch_save, training, write  # noqa: E402
 
 
@@ -81,6 +82,23 @@ def seed_deepspeed_universal():
     torch_save("zero/optimizer_state.pt", {"param_groups": [{"lr": 0.5}]})
     for state in "fp32", "exp_avg":
         torch_save(f"zero/w/{state}.pt", {"param": T([2])})
+
+
+def seed_orbax_ocdbt():
+    forge_orbax.in_ocdbt(".")
+
+
+def seed_orbax_zarr3():
+    forge_orbax.in_zarr3("state")
+    write("_CHECKPOINT_METADATA", b'{"item_handlers": {"state": "PyTree"}, "commit_timestamp_nsecs": 1}')
+
+
+def seed_orbax_msgpack():
+    forge_orbax.in_msgpack(".")
+
+
+def seed_torchsnapshot():
+    forge_orbax.snapshot(".")
 
 
 def main():
