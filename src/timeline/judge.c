@@ -114,13 +114,14 @@ static double residual(const struct series *series, const struct trend *trend, s
     return series->figure[step] - trend->level[step];
 }
 
-/* The standard deviation of a series' own changes, leaving out the two that an accident at this step would make. */
+/* The standard deviation of a series' own changes, leaving out those that an accident at this step would make. One
+ * bad save makes three: the way there, the way back, and the return to the usual pace. */
 static double own_noise(struct judge *judge, const struct series *series, const struct trend *trend, size_t step)
 {
     enum { WINDOW = 16 };
     judge->numbers.count = 0;
     for (size_t at = step > WINDOW ? step - WINDOW : 1; at < min_u64(judge->steps, step + WINDOW); at++)
-        if (at != step && at != step + 1 && series->is_sure[at] && series->is_sure[at - 1])
+        if ((at < step || at > step + 2) && series->is_sure[at] && series->is_sure[at - 1])
             vec_push(&judge->numbers, fabs(residual(series, trend, at) - residual(series, trend, at - 1)));
     return judge->numbers.count > 1 ? median_of(&judge->numbers) : 0;
 }
@@ -132,7 +133,7 @@ static void judge_excess(struct judge *judge, const struct series *series, const
     if (!(fabs(excess) >= LEAST_SCORE * floor))
         return;
     double peers = trend->scatter[step * trend->cohorts + series->cohort], own = own_noise(judge, series, trend, step);
-    double noise = sqrt(floor * floor + 0.5 / (double)series->track->count + (own * own + peers * peers) / 2);
+    double noise = sqrt(floor * floor + 0.8 / (double)series->track->count + (own * own + peers * peers) / 2);
     add_deviation(judge, series->track, step, measure, excess, noise, "expected");
 }
 
@@ -146,6 +147,12 @@ static double rounding_of(const struct track *track, size_t step)
                  : dtype_size(track->dtype) == 1 ? 4
                                                  : FLT_MANT_DIG;
     return ldexp(fmin(track->at[step].rms, track->at[step - 1].rms), -digits - 1) + FLT_MIN;
+}
+
+/* An update that is too small for such a dtype is lost altogether. */
+static bool is_coarse(const struct track *track)
+{
+    return dtype_size(track->dtype) < sizeof(float);
 }
 
 /* Statistics such as BatchNorm's do not follow the rate. */
@@ -243,7 +250,7 @@ static void judge_movement(struct judge *judge, const struct series *series, con
         if (now > range.high)
             judge_excess(judge, series, trend, step, measure, now - range.high, step > first ? floor : 2 * floor);
         else if (now < range.low && can_fall)
-            judge_excess(judge, series, trend, step, measure, now - range.low, floor);
+            judge_excess(judge, series, trend, step, measure, now - range.low, is_coarse(track) ? 2 * floor : floor);
         if (judge->timeline->anomalies.count > known && isnan(calm))
             calm = usual;
     }
@@ -304,8 +311,8 @@ static bool never_moves(const struct judge *judge, const struct track *track, si
 static void judge_stillness(struct judge *judge, const struct track *track, size_t step, bool kin_move)
 {
     struct anomaly anomaly = anomaly_of(track, step, MEASURE_STILL, 0);
-    bool is_coarse = dtype_size(track->dtype) < sizeof(float) && !track->is_left_out && track->ndim < 2;
-    if (is_coarse)
+    bool is_rounded = is_coarse(track) && !track->is_left_out && track->ndim < 2;
+    if (is_rounded)
         anomaly.detail =
             arena_format(judge->arena, "never moves; its updates may be too small for %s", dtype_name(track->dtype));
     else if (track->is_trained)
@@ -313,7 +320,7 @@ static void judge_stillness(struct judge *judge, const struct track *track, size
     else
         anomaly.detail = kin_move ? "never moves, though it does in other layers"
                                   : "never moves, as if frozen on purpose or a buffer";
-    anomaly.score = !is_coarse && (track->is_trained || kin_move) ? 2 * LEAST_SCORE : 0;
+    anomaly.score = !is_rounded && (track->is_trained || kin_move) ? 2 * LEAST_SCORE : 0;
     vec_push(&judge->timeline->anomalies, anomaly);
 }
 

@@ -30,10 +30,30 @@ double scatter_of(doubles *changes, double median)
     return changes->count > FEWEST_IN_COHORT ? MAD_TO_SIGMA * median_of(changes) : 0;
 }
 
-/* A schedule goes on as it did, or levels off. Of two such changes, the smaller is the likelier. */
+/* A schedule goes on as it did or levels off, and a decay to zero steepens. Of two such changes, the smaller is the
+ * likelier. */
 static double surprise(double change, double last)
 {
-    return fmax(0, fmax(fmin(last, 0) - change, change - fmax(last, 0))) + fabs(change) / 10;
+    return fmax(0, fmax(2.5 * fmin(last, 0) - change, change - fmax(last, 0))) + fabs(change) / 10;
+}
+
+/* It is 0 where the rate is unknown or zero. */
+static double rate_change(const struct timeline *timeline, int64_t group, size_t step)
+{
+    const struct timeline_step *now = &timeline->steps.at[step];
+    if (step == 0 || (size_t)group >= now->group_count || (size_t)group >= now[-1].group_count)
+        return 0;
+    double change = log(now->rates[group] / now[-1].rates[group]);
+    return isfinite(change) ? change : 0;
+}
+
+/* A rate that was changed just before a save shows in the weights only at the next one. */
+static double rate_surprise(const struct timeline *timeline, int64_t group, size_t step)
+{
+    double sum = 0;
+    for (size_t at = step > 1 ? step - 1 : step; at <= step; at++)
+        sum += surprise(rate_change(timeline, group, at), rate_change(timeline, group, at - 1));
+    return sum;
 }
 
 static double count_at(const struct timeline *timeline, size_t step)
@@ -59,30 +79,37 @@ static double unexplained_rise(const struct trend *trend, const struct timeline 
 
 /* It is the median of all changes, unless a cohort has gone another way and its way is the likelier: the group with a
  * wrong rate may well be the larger one. */
-static double common_change(struct trend *trend, const series_list *all, size_t step, double last)
+static double common_change(struct trend *trend, const struct timeline *timeline, const series_list *all, size_t step,
+                            double last)
 {
     doubles changes = {0}, *of_cohort = xcalloc(trend->cohorts, sizeof *of_cohort);
+    int64_t *groups = xcalloc(trend->cohorts, sizeof *groups);
     double *shift = trend->shift + step * trend->cohorts;
     vec_each (series, all) {
         if (!series->is_sure[step] || !series->is_sure[step - 1])
             continue;
+        groups[series->cohort] = series->track->group;
         vec_push(&changes, series->figure[step] - series->figure[step - 1]);
         vec_push(&of_cohort[series->cohort], changes.at[changes.count - 1]);
     }
     trend->voters[step] = changes.count;
-    double overall = changes.count ? median_of(&changes) : 0, common = overall;
+    double overall = changes.count ? median_of(&changes) : 0, common = overall, least = INFINITY;
     for (size_t cohort = 0; cohort < trend->cohorts; cohort++) {
         doubles *own = &of_cohort[cohort];
         shift[cohort] = own->count >= FEWEST_IN_COHORT ? median_of(own) : overall;
         trend->scatter[step * trend->cohorts + cohort] = scatter_of(own, shift[cohort]);
-        if (fabs(shift[cohort] - overall) > PARTED && surprise(shift[cohort], last) < surprise(common, last))
-            common = shift[cohort];
+        double doubt = surprise(shift[cohort], last) + rate_surprise(timeline, groups[cohort], step);
+        if (own->count >= FEWEST_IN_COHORT && doubt < least) {
+            least = doubt;
+            common = fabs(shift[cohort] - overall) > PARTED ? shift[cohort] : overall;
+        }
         vec_free(own);
     }
     for (size_t cohort = 0; cohort < trend->cohorts; cohort++)
         shift[cohort] -= common;
     vec_free(&changes);
     free(of_cohort);
+    free(groups);
     return common;
 }
 
@@ -98,7 +125,7 @@ void trend_find(struct trend *trend, const struct timeline *timeline, const seri
     trend->scatter = arena_alloc(arena, trend->steps * trend->cohorts, sizeof *trend->scatter);
     double last = 0;
     for (size_t step = 1; step < trend->steps; step++) {
-        last = common_change(trend, all, step, last);
+        last = common_change(trend, timeline, all, step, last);
         if (trend->voters[step] && unexplained_rise(trend, timeline, step, last) > most_rise)
             last = 0;
         trend->level[step] = trend->level[step - 1] + last;
