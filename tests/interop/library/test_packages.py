@@ -54,11 +54,9 @@ def check_without_fuse(user, folder):
     assert user(*WITHOUT_FUSE, "python", "read_fixtures.py", *FIXTURES.iterdir()) == f"{count} read\n"
     source, template = FIXTURES / "colossalai-zero2-bf16", FIXTURES / "deepspeed-zero3-subgroups"
     user(*WITHOUT_FUSE, "ckptfs", "convert", source / "ckpt", "resumed", "--like", template / "ckpt")
-    moments = [
-        user("ckptfs", "sum", checkpoint, "optim/*/exp_avg*").splitlines()
-        for checkpoint in (source / "ckpt", "resumed")
-    ]
-    assert len(moments[0]) > 10 and moments[0] == moments[1]
+    names = ["--names", source / "param-names.txt"]
+    moments = user("ckptfs", "sum", "resumed", "optim/*/exp_avg*")
+    assert moments == user("ckptfs", "sum", *names, source / "ckpt", "optim/*/exp_avg*")
     (folder / "mnt").mkdir()
     assert "there is no /dev/fuse" in user(*WITHOUT_FUSE, "ckptfs", "mount", FSDP, "mnt", status=2)
 

@@ -21,13 +21,20 @@ import zero_jobs
 RANKS = 3
 BEFORE, AFTER = range(2), range(2, 5)
 # Large enough for the headers to be a small part of what is read. Three ranks cut no axis evenly.
-SIZES = small_nets.Sizes(vocabulary=2000, width=256, hidden=1024)
+SIZES = small_nets.Sizes(vocabulary=4000, width=256, hidden=1024)
 batch = functools.partial(small_nets.batch, vocabulary=SIZES.vocabulary)
+
+
+def net(seed=0):
+    """Large embeddings would saturate the softmax, and leave some gradients nothing but rounding."""
+    model = small_nets.Net(SIZES, seed)
+    model.embed.weight.data /= 16
+    return model
 
 
 def start(seed=1, lr=0.5, **options):
     """By default, with other weights and another learning rate: both must come from the checkpoint."""
-    model = fsdp_jobs.shard(small_nets.Net(SIZES, seed), **options)
+    model = fsdp_jobs.shard(net(seed), **options)
     return model, small_nets.adamw(model, lr)
 
 
@@ -49,7 +56,7 @@ def run_zero3(folder):
         states = zero_jobs.states(engine)
         return tree_checks.by_path({name: each.pop("fp32") for name, each in states.items()}, states)
 
-    model = small_nets.Net(SIZES)
+    model = net()
     engine = zero_jobs.start(model, small_nets.adamw(model, 0.001), zero_jobs.zero(3))
     zero_jobs.train(engine, BEFORE)
     engine.save_checkpoint(folder)
