@@ -58,8 +58,13 @@ void tree_sources(const struct tree *tree, struct arena *arena, strings *paths)
 
 void node_sources(const struct node *node, struct arena *arena, strings *paths)
 {
-    if (node->subtree)
-        add_sources(index_model(node->subtree->checkpoint->index), arena, paths);
+    const struct checkpoint *checkpoint = node->subtree ? node->subtree->checkpoint : NULL;
+    if (!checkpoint)
+        return;
+    if (!checkpoint->merged)
+        add_sources(index_model(checkpoint->index), arena, paths);
+    vec_each (input, &checkpoint->inputs)
+        add_sources(index_model(input->subtree->checkpoint->index), arena, paths);
 }
 
 void node_side_files(const struct node *node, struct arena *arena, strings *paths)

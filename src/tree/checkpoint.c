@@ -6,20 +6,51 @@
  * the model is large. */
 enum { MOST_SUBTREES = 32, FEWEST_SUBTREES = 4, MOST_COPIED_ENTRIES = 100000 };
 
-struct checkpoint *checkpoint_open(struct location *location, const struct settings *settings, struct error *err)
+static struct checkpoint *new_checkpoint(const struct settings *settings, struct index *index, struct overlay *overlay)
 {
     static _Atomic uint64_t serial;
+    struct checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
+    *checkpoint = (struct checkpoint){
+        .references = 1, .serial = ++serial, .settings = settings, .index = index, .overlay = overlay};
+    lock_init(&checkpoint->lock, LOCK_CHECKPOINT);
+    return checkpoint;
+}
+
+struct checkpoint *checkpoint_open(struct location *location, const struct settings *settings, struct error *err)
+{
     struct index *index = index_open(location, settings->state, &settings->naming, err);
     struct overlay *overlay = index ? overlay_open(index, &settings->overlay, err) : NULL;
     if (!overlay) {
         index_free(index);
         return NULL;
     }
-    struct checkpoint *checkpoint = xmalloc(sizeof *checkpoint);
-    *checkpoint = (struct checkpoint){
-        .references = 1, .serial = ++serial, .settings = settings, .index = index, .overlay = overlay};
-    lock_init(&checkpoint->lock, LOCK_CHECKPOINT);
+    return new_checkpoint(settings, index, overlay);
+}
+
+struct checkpoint *checkpoint_of_merge(const struct model *merged, const struct checkpoint *main)
+{
+    struct checkpoint *checkpoint = new_checkpoint(main->settings, main->index, main->overlay);
+    checkpoint->merged = merged;
     return checkpoint;
+}
+
+/* What was written to an input stays readable for as long as the merge may read it. */
+void checkpoint_add_input(struct checkpoint *merge, struct subtree *input, double weight)
+{
+    vec_push(&merge->inputs, (struct merged_input){.subtree = subtree_hold(input), .weight = weight});
+    if (input->version->patched_count)
+        overlay_keep_values(input->checkpoint->overlay);
+}
+
+static void free_merge(struct checkpoint *merge)
+{
+    model_drop(merge->merged);
+    vec_each (input, &merge->inputs) {
+        if (input->subtree->version->patched_count)
+            overlay_release_values(input->subtree->checkpoint->overlay);
+        subtree_drop(input->subtree);
+    }
+    vec_free(&merge->inputs);
 }
 
 struct checkpoint *checkpoint_hold(struct checkpoint *checkpoint)
@@ -36,15 +67,19 @@ void checkpoint_drop(struct checkpoint *checkpoint)
         free((char *)*name);
     vec_free(&checkpoint->listed_views);
     vec_free(&checkpoint->subtrees);
-    overlay_free(checkpoint->overlay);
-    index_free(checkpoint->index);
+    if (checkpoint->merged) {
+        free_merge(checkpoint);
+    } else {
+        overlay_free(checkpoint->overlay);
+        index_free(checkpoint->index);
+    }
     lock_destroy(&checkpoint->lock);
     free(checkpoint);
 }
 
 struct problems *checkpoint_problems(const struct checkpoint *checkpoint)
 {
-    return index_model(checkpoint->index)->from->problems;
+    return (checkpoint->merged ? checkpoint->merged : index_model(checkpoint->index))->from->problems;
 }
 
 /* Takes over the view. */
@@ -186,7 +221,8 @@ struct subtree *checkpoint_root_at(struct checkpoint *checkpoint, const struct m
 
 struct subtree *checkpoint_root(struct checkpoint *checkpoint)
 {
-    const struct model *version = overlay_model(checkpoint->overlay);
+    const struct model *version =
+        checkpoint->merged ? model_hold(checkpoint->merged) : overlay_model(checkpoint->overlay);
     struct subtree *root = checkpoint_root_at(checkpoint, version);
     model_drop(version);
     return root;
@@ -210,7 +246,10 @@ struct subtree *subtree_of_view(struct subtree *root, const char *name, struct e
         return known;
     struct spec spec = {0};
     struct view *view = NULL;
-    if (parse_name(checkpoint->settings, name, &spec, err) == 0) {
+    int rc = parse_name(checkpoint->settings, name, &spec, err);
+    if (rc == 0 && spec.saved && checkpoint->merged)
+        rc = fail(err, ENOENT, "a merge was never saved, so it has no ranks' shards");
+    if (rc == 0) {
         spec.trusts_masters = checkpoint->settings->overlay.inexact;
         spec.arch_options = &checkpoint->settings->exports.arch;
         view = view_make(spec.saved ? overlay_base(checkpoint->overlay) : root->version, &spec, err);
@@ -256,7 +295,8 @@ void checkpoint_list_view(struct checkpoint *checkpoint, const char *name, bool 
 
 void checkpoint_listed_views(struct checkpoint *checkpoint, struct arena *arena, strings *names)
 {
-    vec_push(names, "saved");
+    if (!checkpoint->merged)
+        vec_push(names, "saved");
     vec_each (view, &checkpoint->settings->views)
         vec_push(names, arena_format(arena, "@%s", view->name));
     lock_take(&checkpoint->lock);

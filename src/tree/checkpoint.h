@@ -3,12 +3,23 @@
 
 #include "tree/settings.h"
 
+/* One of the checkpoints that a merge is made of. */
+struct merged_input {
+    struct subtree *subtree;
+    double weight;
+    const struct step *step; /* set in a run's mean */
+};
+
 struct checkpoint {
     atomic_int references;
     uint64_t serial; /* differs for each opening */
     const struct settings *settings;
     struct index *index;
     struct overlay *overlay;
+
+    /* A merge (merged.h) has these. Its index and its overlay are borrowed from the input whose extras it has. */
+    const struct model *merged;
+    VEC(struct merged_input) inputs;
 
     struct lock lock;               /* Guards the rest. */
     VEC(struct subtree *) subtrees; /* all of one version; the last was used last */
@@ -33,6 +44,9 @@ struct subtree {
 
 /* Takes over the location. NULL on failure. */
 struct checkpoint *checkpoint_open(struct location *location, const struct settings *settings, struct error *err);
+/* Takes over the model. Before anything else, the caller adds each input, among which must be one of `main`. */
+struct checkpoint *checkpoint_of_merge(const struct model *merged, const struct checkpoint *main) NEVER_NULL;
+void checkpoint_add_input(struct checkpoint *merge, struct subtree *input, double weight);
 struct checkpoint *checkpoint_hold(struct checkpoint *checkpoint);
 void checkpoint_drop(struct checkpoint *checkpoint);
 /* Gives up the opener's reference. Subtrees that are still held keep the checkpoint alive. */

@@ -295,21 +295,32 @@ static int publish(struct copier *copier, struct error *err)
     return 1;
 }
 
+/* Appends what tells a subtree's values from those of any other. */
+static int identify(const struct subtree *subtree, struct buffer *plan, struct error *err)
+{
+    const struct checkpoint *checkpoint = subtree->checkpoint;
+    char fingerprint[DIGEST_SIZE] = "";
+    strings names = {0};
+    index_fingerprinted_files(checkpoint->index, &names);
+    int rc = index_fingerprint(checkpoint->index, &names, fingerprint, err);
+    vec_free(&names);
+    buffer_printf(plan, "%s %s %" PRId64 " ", fingerprint, subtree->name, subtree->version->changed_ns);
+    vec_each (input, &checkpoint->inputs) {
+        buffer_printf(plan, "%a ", input->weight);
+        rc = rc < 0 ? rc : identify(input->subtree, plan, err);
+    }
+    return rc;
+}
+
 /* Every part works this out alike. The digest keeps parts of different exports from completing each other. */
 static int share_out(struct copier *copier, uint64_t *digest, struct error *err)
 {
     const struct copy_options *options = copier->options;
     uint64_t *loads = xcalloc((size_t)options->parts, sizeof *loads);
     struct buffer plan = {0};
-    char fingerprint[DIGEST_SIZE] = "";
     const struct subtree *subtree = copier->jobs.count ? copier->jobs.at[0].node.subtree : NULL;
-    strings names = {0};
-    if (subtree)
-        index_fingerprinted_files(subtree->checkpoint->index, &names);
-    int rc = subtree ? index_fingerprint(subtree->checkpoint->index, &names, fingerprint, err) : 0;
-    vec_free(&names);
-    buffer_printf(&plan, "%s %s %" PRId64 " %d", fingerprint, subtree ? subtree->name : "",
-                  subtree ? subtree->version->changed_ns : 0, options->link);
+    int rc = subtree ? identify(subtree, &plan, err) : 0;
+    buffer_printf(&plan, "%d", options->link);
     vec_each (job, &copier->jobs) {
         int64_t lightest = 0;
         for (int64_t part = 1; part < options->parts; part++)
@@ -382,6 +393,8 @@ static int check_outside(const struct node *node, const char *destination, struc
     struct node step = {0};
     struct error ignored;
     bool is_inside = node->subtree && path_is_within(destination, node_model(node)->from->path);
+    for (size_t i = 0; node->subtree && i < node->subtree->checkpoint->inputs.count; i++)
+        is_inside |= path_is_within(destination, node->subtree->checkpoint->inputs.at[i].subtree->version->from->path);
     if (node->tree->saves && node->step != node->tree->top)
         is_inside |= path_is_within(destination, node->tree->saves->path);
     for (const char *end = below; !is_inside && end && node->tree->top->is_run && (end = strchr(end + 1, '/'));) {

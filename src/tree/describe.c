@@ -83,6 +83,21 @@ static json_t *count_things(const struct model *model, uint64_t *bytes)
                      roles[ROLE_EXTRA], "missing", missing, "damaged", damaged, "shards", shards, "files", files);
 }
 
+/* A merge has no index, overlay or folder of its own. */
+static void describe_merge(const struct checkpoint *merge, json_t *info)
+{
+    json_t *inputs = json_array();
+    double total = 0;
+    vec_each (input, &merge->inputs)
+        total += input->weight;
+    vec_each (input, &merge->inputs)
+        json_array_append_new(inputs,
+                              json_pack("{s:o,s:f}", "checkpoint", json_text(input->subtree->version->from->path),
+                                        "weight", merge->merged->from->adapter_folder ? 1 : input->weight / total));
+    json_object_update_new(info, json_pack("{s:n,s:n,s:n,s:[],s:o}", "world_size", "index", "overlay",
+                                           "other_checkpoints", "merged_from", inputs));
+}
+
 json_t *describe_info(const struct node *node)
 {
     const struct checkpoint *checkpoint = node->subtree->checkpoint;
@@ -104,6 +119,8 @@ json_t *describe_info(const struct node *node)
     json_object_set_new(info, "overlay", json_text(overlay_folder(checkpoint->overlay)));
     json_object_set_new(info, "overlay_changes", json_integer((json_int_t)model_overlay_changes(view->model)));
     json_object_set(info, "other_checkpoints", index_location(checkpoint->index)->siblings);
+    if (checkpoint->merged)
+        describe_merge(checkpoint, info);
     if (*node->subtree->name) {
         json_object_set_new(info, "view", json_text(node->subtree->name));
         json_object_set_new(info, "ranks", json_integer(view_ranks(view)));

@@ -11,6 +11,8 @@ static int check_view(const struct node *node, struct error *err)
         return fail(err, EROFS, "it was mounted with %s", settings->read_only ? "-o ro" : "--no-overlay");
     if (!node->subtree)
         return fail(err, EACCES, "only the trees of checkpoints take writes");
+    if (node->subtree->checkpoint->merged)
+        return fail(err, EROFS, "a mean is computed from its steps, and is read-only");
     const struct spec *spec = &node->subtree->view->spec;
     if (spec->saved)
         return fail(err, EROFS, "views/saved is read-only");

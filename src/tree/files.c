@@ -54,8 +54,9 @@ uint64_t node_size(const struct node *node)
 int64_t node_time(const struct node *node)
 {
     struct stat status;
+    const struct step *run = node->step->run; /* A mean has no folder of its own. */
     if (!node->subtree)
-        return stat(node->step->path, &status) == 0 ? timespec_ns(status.st_mtim) : 0;
+        return stat((run ? run : node->step)->path, &status) == 0 ? timespec_ns(status.st_mtim) : 0;
     int64_t changed = node->entry ? node->entry->changed_ns : node_model(node)->changed_ns;
     return changed ? changed : node_model(node)->from->saved_ns;
 }

@@ -7,6 +7,7 @@ core_sources += files(
   'files.c',
   'glob_set.c',
   'history.c',
+  'merged.c',
   'reader.c',
   'settings.c',
   'steps.c',

@@ -2,9 +2,8 @@
 
 #include "base/lock.h"
 #include "base/threads.h"
+#include "tree/merged.h"
 
-/* Within this long of a full look at a step, only a change to its own folder is noticed. */
-#define TRUSTED_NS 1000000000LL
 enum { MOST_OPEN = 32 };
 
 static struct step *step_new(const char *path)
@@ -21,12 +20,21 @@ static void step_free(struct step *step)
         return;
     checkpoint_close(step->checkpoint);
     lock_destroy(&step->lock);
+    free(step->members);
     free(step->path);
     free(step);
 }
 
+struct step *step_known(struct tree *tree, const char *path)
+{
+    lock_take(&tree->lock);
+    struct step *step = map_get(&tree->by_path, path);
+    lock_release(&tree->lock);
+    return step;
+}
+
 /* The top is not among these steps, so that it is never closed, even if steps/ has the same checkpoint. */
-static struct step *step_at(struct tree *tree, const char *path)
+struct step *step_at(struct tree *tree, const char *path)
 {
     lock_take(&tree->lock);
     struct step *step = map_get(&tree->by_path, path);
@@ -136,16 +144,14 @@ struct step *step_child(struct tree *tree, struct step *run, const char *name)
 {
     struct stat status;
     char *path = xformat("%s/%s", text_is(run->path, "/") ? "" : run->path, name);
-    lock_take(&tree->lock);
-    struct step *step = map_get(&tree->by_path, path);
-    lock_release(&tree->lock);
+    struct step *step = step_known(tree, path);
     if (!step && may_be_step(tree, run, name) && run_has(run->path, name))
         step = step_at(tree, path);
     free(path);
     if (!step)
         return NULL;
     lock_take(&step->lock);
-    bool trusted = step->checked_ns && monotonic_ns() - step->checked_ns < TRUSTED_NS &&
+    bool trusted = step->checked_ns && monotonic_ns() - step->checked_ns < STEP_TRUSTED_NS &&
                    stat(step->path, &status) == 0 && timespec_ns(status.st_ctim) == step->folder_ns;
     if (!trusted && stat(step->path, &status) == 0)
         step->folder_ns = timespec_ns(status.st_ctim);
@@ -189,6 +195,13 @@ static void close_least_used(struct tree *tree)
 
 struct checkpoint *step_checkpoint(struct tree *tree, struct step *step, struct error *err)
 {
+    if (step->run) {
+        bool is_new;
+        struct checkpoint *mean = mean_checkpoint(tree, step, &is_new, err);
+        if (is_new)
+            close_least_used(tree);
+        return mean;
+    }
     lock_take(&step->lock);
     bool opens = !step->checkpoint;
     if (opens) {

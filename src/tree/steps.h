@@ -5,6 +5,9 @@
 #include "base/lock.h"
 #include "tree/checkpoint.h"
 
+/* Within this long of a full look at a step, only a change to its own folder is noticed. */
+#define STEP_TRUSTED_NS 1000000000LL
+
 /* Lives as long as the tree. */
 struct step {
     char *path;
@@ -13,6 +16,11 @@ struct step {
     bool is_run;
     int64_t checked_ns, used_ns, folder_ns;
     struct checkpoint *checkpoint;
+
+    /* A mean (merged.h) has no folder. It has these, and goes by the folder of its run. */
+    _Atomic(struct step *) run;
+    struct step **members;
+    size_t member_count;
 };
 
 struct tree {
@@ -38,6 +46,9 @@ void tree_hide_saves(struct tree *tree);
 void step_list(const struct tree *tree, const struct step *run, struct arena *arena, strings *names);
 /* NULL if the run has no such finished step. */
 struct step *step_child(struct tree *tree, struct step *run, const char *name);
+/* The step at a path. The first gives NULL for one that is not yet known, and the second then makes it. */
+struct step *step_known(struct tree *tree, const char *path);
+struct step *step_at(struct tree *tree, const char *path) NEVER_NULL;
 bool step_is_run(struct step *step);
 /* The caller drops it. NULL on failure. */
 struct checkpoint *step_checkpoint(struct tree *tree, struct step *step, struct error *err);

@@ -7,6 +7,7 @@
 
 #include "base/checked.h"
 #include "base/nearest.h"
+#include "tree/merged.h"
 
 static const char PROBLEMS[] = "problems.txt";
 
@@ -291,7 +292,8 @@ static bool has_fixed_name(const struct node *root, const struct fixed_name *fix
     unsigned kind = root->rank == WHOLE_VIEW ? (*root->subtree->name ? IN_VIEW : IN_CHECKPOINT)
                     : is_in_saved_rank(root) ? IN_SAVED_RANK
                                              : IN_RANK;
-    if (kind == IN_CHECKPOINT && root->step == root->tree->top && root->tree->saves)
+    if (kind == IN_CHECKPOINT && root->step == root->tree->top && root->tree->saves &&
+        !root->subtree->checkpoint->merged)
         kind |= IN_SAVES;
     return fixed->roots & kind &&
            (fixed->kind != KIND_EXTRAS || has_extras_folder(root, &model_extras(node_model(root))->root));
@@ -319,6 +321,8 @@ static int child_of_root(const struct node *root, const char *name, unsigned fla
         node.place = fixed->kind == KIND_EXTRAS ? &model_extras(node_model(root))->root : NULL;
         return found(node, child);
     }
+    if (text_after(name, MEAN_PREFIX) && has_fixed_name(root, &(struct fixed_name){.roots = IN_SAVES}))
+        return node_mean(root->tree, root->tree->saves, name, child, err);
     struct node rank = node_in(root, NODE_FOLDER, KIND_ROOT);
     const char *digits = text_after(name, "rank");
     bool is_rank =
@@ -440,7 +444,7 @@ static int child_step(const struct node *run, const char *name, unsigned flags, 
     (void)flags;
     struct step *step = text_is(name, "..") ? NULL : step_child(run->tree, run->step, name);
     if (!step)
-        return not_found(name, err);
+        return text_after(name, MEAN_PREFIX) ? node_mean(run->tree, run->step, name, child, err) : not_found(name, err);
     *child = step_node(run->tree, step);
     return 0;
 }
