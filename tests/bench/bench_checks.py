@@ -78,12 +78,13 @@ def copy(source, out):
         require(filecmp.cmp(file, out / file.relative_to(source.path), shallow=False), f"{file.name} differs")
 
 
-def state_pt(source, out):
+def state_pt(source, out, arch=""):
     state = torch.load(out, mmap=True, weights_only=True)
     tensors = {f"model/{name}": weight for name, weight in state["model"].items()}
     for name, states in state["optimizer"]["state"].items():
         tensors |= {f"optim/{name}/{key}": value for key, value in states.items()}
-    same_paths(tensors, source.truth)
+    tensors = {arch + path: tensor for path, tensor in tensors.items()}
+    same_paths(tensors, [path for path in source.truth if path.startswith((f"{arch}model/", f"{arch}optim/"))])
     same_tensors(source, tensors)
 
 

@@ -13,6 +13,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import bench_titan
 import cases
 import safetensors.torch
 import torch
@@ -200,6 +201,7 @@ INPUTS = {
     "bfloat16": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 1448, 0, torch.bfloat16),
     "tenth-of-bytes": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 324, 0, torch.float32),
     "run": partial(cases.run_ranks, WORLD_SIZE, save_run, 512, 6),
+    "titan": partial(cases.run_ranks, WORLD_SIZE, bench_titan.save, write_truth),
     "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero3),
     "safetensors": partial(save_safetensors, 1792),
     "million-pieces": partial(save_many_ranks, 1024, 1000, (2, 16), alike=True),

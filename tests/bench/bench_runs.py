@@ -129,6 +129,13 @@ def export(path, check):
     return contender
 
 
+def export_mapped(run):
+    view = "--as", "arch=hf", "--hf-assets", run.source.folder / "hf"
+    sample = timed(run, run.ckptfs("export", run.source.path, "export/state.pt", run.out, *view))
+    run.check(checks.state_pt, run.out, "hf:")
+    return sample
+
+
 def convert(template):
     def contender(run):
         like = Input(template)

@@ -2,7 +2,7 @@ unit_support = static_library('unit-support', 'check.c', 'samples.c', 'sharded.c
 
 foreach name : [
   'architecture', 'arithmetic',
-  'derive', 'patterns',
+  'derive', 'layout', 'patterns',
   'arrays', 'cast', 'gather', 'geometry', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
   'text', 'threads', 'unwind', 'unfold', 'unpack', 'values', 'zip',
 ]
