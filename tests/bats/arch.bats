@@ -61,7 +61,7 @@ views_as_expected() {
 
 @test "there and back gives the same bytes, in the form of each release" {
 	comes_back() {
-		ckptfs export "$1/ckpt" export/state.pt hf.pt --as arch=hf --hf-assets "$1/hf"
+		ckptfs export "$1/ckpt" views/arch=hf/export/state.pt hf.pt --hf-assets "$1/hf"
 		mount_at mnt hf.pt --hf-assets "$1/hf" --like "$1/ckpt"
 		grep -E '^(model|optim)/' "$1/expected.tsv" >own.tsv
 		has_values mnt/views/arch=torchtitan own.tsv
@@ -72,7 +72,7 @@ views_as_expected() {
 
 @test "back to Megatron, only the padding differs, and that is zeros" {
 	source=$(checkpoint_of "$CASES/megatron-moe-dp-reshardable")
-	ckptfs export "$source" export/state.pt hf.pt --as arch=hf
+	ckptfs export "$source" views/arch=hf/export/state.pt hf.pt
 	mount_at mnt hf.pt --like "$source"
 	mount_at own "$source"
 	compared=0
@@ -115,7 +115,7 @@ views_as_expected() {
 }
 
 @test "what was primed or written is mapped too" {
-	mount_at mnt "$TITAN/ckpt" --hf-assets "$TITAN/hf"
+	mount_at mnt "$TITAN/ckpt" --hf-assets "$TITAN/hf" --allow-overwrite
 	head -c $((2 * 10 * 24 * 4)) /dev/zero >mnt/optim/layers.0.feed_forward.w13.weight/exp_avg.bin
 	equal "$(distinct mnt/views/arch=hf/optim/model.layers.0.mlp.up_proj.weight/exp_avg.bin)" 0
 }
@@ -157,9 +157,9 @@ views_as_expected() {
 	says 'names of torchtitan' arch=hf
 	refused ckptfs export "$(checkpoint_of "$MEGATRON")" export/hf out
 	says 'names of megatron'
-	refused ckptfs export "$LLAMA/ckpt" export/hf out --as rename=model.layers.0.mlp.up:model.layers.0.mlp.upper
+	refused ckptfs export "$LLAMA/ckpt" views/rename=model.layers.0.mlp.up:model.layers.0.mlp.upper/export/hf out
 	says 'has no parameter model.layers.0.mlp.upper_proj.weight'
-	exits 0 ckptfs export "$(checkpoint_of "$MEGATRON")" export/hf out --as arch=hf
+	exits 0 ckptfs export "$(checkpoint_of "$MEGATRON")" views/arch=hf/export/hf out
 	json_has out/config.json '.model_type == "qwen3" and .tie_word_embeddings'
 }
 
@@ -221,7 +221,7 @@ views_as_expected() {
 		cmp "mnt/${path/NAME/layers.0.feed_forward.routed_experts.w13.weight}.bin" \
 			"mnt/views/arch=hf-fused/${path/NAME/model.layers.0.mlp.experts.gate_up_proj}.bin"
 	done
-	ckptfs export "$case/ckpt" export/state.pt fused.pt --as arch=hf-fused --hf-assets "$case/hf"
+	ckptfs export "$case/ckpt" views/arch=hf-fused/export/state.pt fused.pt --hf-assets "$case/hf"
 	mount_at fused fused.pt --hf-assets "$case/hf"
 	has_values fused/views/arch=hf "$case/expected-hf.tsv"
 }

@@ -130,8 +130,8 @@ def export(path, check):
 
 
 def export_mapped(run):
-    view = "--as", "arch=hf", "--hf-assets", run.source.folder / "hf"
-    sample = timed(run, run.ckptfs("export", run.source.path, "export/state.pt", run.out, *view))
+    path, assets = "views/arch=hf/export/state.pt", run.source.folder / "hf"
+    sample = timed(run, run.ckptfs("export", run.source.path, path, run.out, "--hf-assets", assets))
     run.check(checks.state_pt, run.out, "hf:")
     return sample
 
