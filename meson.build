@@ -48,6 +48,7 @@ fuse_interface = '-DFUSE_USE_VERSION=' + (fuse.version().version_compare('>= 3.1
 ckptfs = executable('ckptfs', program_sources,
   c_args: fuse_interface,
   dependencies: [core, fuse],
+  link_args: is_wheel ? '-Wl,--wrap=hypot' : [],
   # The program does not load the library. This makes `ninja ckptfs` build all that `meson install` needs.
   link_depends: is_static_program ? [] : libckptfs,
   install: true,

@@ -2,8 +2,9 @@ library_sources = files('call.c', 'checkpoint.c', 'dcp.c', 'file.c', 'listing.c'
 # The pool's threads outlive any handle, so the library must never be unloaded.
 library_link_args = ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'symbols.map']
 if is_wheel
-  library_sources += files('static_jansson.c')
-  library_link_args += ['-Wl,--wrap=stdin', '-Wl,--exclude-libs,ALL']
+  library_sources += files('old_hypot.c', 'static_jansson.c')
+  library_link_args += ['-Wl,--wrap=hypot', '-Wl,--wrap=stdin', '-Wl,--exclude-libs,ALL']
+  program_sources += files('old_hypot.c')
 endif
 
 # The first number of the version is the soname's, and changes only if the promise of ckptfs.h is broken.
