@@ -236,7 +236,10 @@ const struct model *plain_model(struct export *export, struct plain_form form)
     from->traits.order_known = true;
     from->traits.weights_in_order = false;
     add_weights(&former);
-    if (form.has_trainer_groups && !source->groups.count)
+    if (form.has_trainer_groups && source->from->traits.is_pytree && !source->groups.count)
+        report_refusal(former.report,
+                       "Orbax saves no options of the optimizer; --like takes them from a checkpoint of the new job");
+    else if (form.has_trainer_groups && !source->groups.count)
         report_refusal(former.report, "the source has no optimizer's groups; `ckptfs prime --optimizer adamw --all` "
                                       "makes some, and --to hf writes the weights alone");
     else if (form.has_optimizer)

@@ -3,6 +3,7 @@
 #include "codec/pickle_json.h"
 #include "mapping/passes.h"
 #include "model/architecture.h"
+#include "model/optax.h"
 #include "store/disk.h"
 
 struct route {
@@ -291,10 +292,12 @@ static void go_to_hf(struct route *route, const char *from)
             advance(route, NULL);
             return;
         }
+        advance(route, optax_to_torch(route->model));
         if (text_is(from, ARCH_HF_FUSED))
             STEP(route, hf_fuse_weights, route->model);
         unstack(route, mapping);
         STEP(route, rules_to_hf, mapping, route->model);
+        STEP(route, scales_apply, mapping, true, route->model);
         explain(route, mapping, from, ARCH_HF);
     }
     STEP(route, hf_tie_once, route->model);
@@ -312,6 +315,7 @@ static void go_from_hf(struct route *route, const char *to)
     const struct model **levels = unstack_template(route, mapping);
     if (mapping->ties_twice)
         STEP(route, hf_tie_twice, route->model);
+    STEP(route, scales_apply, mapping, false, route->model);
     STEP(route, rules_from_hf, mapping, route->model, levels[mapping->stacks.count]);
     restack(route, mapping, levels);
     explain(route, mapping, ARCH_HF, to);
@@ -340,6 +344,7 @@ static void go_within(struct route *route, const struct mapping *mapping)
         restack(route, mapping, levels);
         if (!fits(route->model, like)) {
             advance(route, model_hold(start));
+            route->mapper.is_round_trip = true;
             go_to_hf(route, mapping->arch);
             go_from_hf(route, mapping->arch);
         }

@@ -122,6 +122,11 @@ static int64_t evaluate(struct solver *solver, const struct fact *size, int dept
     return UNKNOWN;
 }
 
+int64_t layout_size(struct sizes sizes, const char *word)
+{
+    return operand(&(struct solver){.sizes = sizes}, word, 0);
+}
+
 static int64_t *length_of(struct solver *solver, const char *term)
 {
     size_t i = 0;

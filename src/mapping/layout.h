@@ -25,6 +25,8 @@ struct sizes {
     const json_t *config;
 };
 
+/* Takes a number, a key of the config or a `size`. It is not positive if that is unknown. */
+int64_t layout_size(struct sizes sizes, const char *word);
 /* The rule must have patterns. `parts` has the shape of each part, or is NULL. `own` may then be NULL, and padding
  * whose length nothing shows is empty. */
 int layout_solve(struct layout *layout, const struct rule *rule, struct sizes sizes, const struct shape *own,

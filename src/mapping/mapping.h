@@ -29,6 +29,7 @@ struct scope {
     const char *place;     /* as "file:line" */
     const char **families; /* a NULL-ended list, or NULL for all */
     const char *option;    /* a key that must be true in config.json, or NULL */
+    const char *choice;    /* If this is set, that key must have this text instead. */
 };
 
 struct side {
@@ -65,6 +66,7 @@ struct mapping {
     VEC(struct rule) rules;
     VEC(struct stack) stacks;
     facts sizes, requirements, dropped, expected;
+    facts scales;      /* The words of each are a number, or "sqrt" and a size. */
     bool keeps_others; /* a name that no rule has is the same on both sides */
     bool ties_twice;   /* a tied output layer is stored beside the embedding */
     struct arena arena;

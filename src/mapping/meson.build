@@ -6,12 +6,14 @@ core_sources += files(
   'names.c',
   'parse.c',
   'rules.c',
+  'scales.c',
   'stacks.c',
   'words.c',
 )
 
 built_in_mappings = files(
   'maps/hf-fused.map',
+  'maps/maxtext.map',
   'maps/megatron.map',
   'maps/megatron-deepseek.map',
   'maps/torchtitan.map',

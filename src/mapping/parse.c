@@ -69,9 +69,12 @@ static int parse_for(struct parser *parser, struct error *err)
     const char **families = take_list(parser, "if");
     if (!*families)
         return words_fail(&parser->words, "`all`, or some families", err);
-    parser->scope.option = NULL;
+    parser->scope.option = parser->scope.choice = NULL;
     if (words_take(&parser->words, "if") && !(parser->scope.option = words_take_name(&parser->words)))
         return words_fail(&parser->words, "a key of config.json", err);
+    if (parser->scope.option && words_take(&parser->words, "=") &&
+        !(parser->scope.choice = words_take_name(&parser->words)))
+        return words_fail(&parser->words, "a value", err);
     bool is_for_all = is_listed(families, "all");
     parser->is_passed_over = parser->as_family && !is_for_all && !is_listed(families, parser->as_family);
     parser->scope.families = is_for_all || parser->as_family ? NULL : families;
@@ -199,6 +202,24 @@ static int parse_expect(struct parser *parser, struct error *err)
     return 0;
 }
 
+static int parse_scale(struct parser *parser, struct error *err)
+{
+    struct words *words = &parser->words;
+    const char *name, **factor = arena_alloc(parser->arena, 3, sizeof *factor);
+    if (take_name(parser, 1, &name, err) < 0 || check_name(name, &(struct binding){0}, err) < 0)
+        return -1;
+    if (!words_take(words, "by") || !(factor[0] = words_take_name(words)))
+        return words_fail(words, "`by` and a factor", err);
+    char *end;
+    double number = strtod(factor[0], &end);
+    if (text_is(factor[0], "sqrt")
+            ? !words_take(words, "(") || !(factor[1] = words_take_name(words)) || !words_take(words, ")")
+            : *end || !(number >= 1e-9 && number <= 1e9))
+        return fail(err, EINVAL, "a factor is a number from 1e-9 to 1e9, or the root of a size, as in sqrt(head)");
+    add_fact(parser, &parser->mapping->scales, name, factor);
+    return 0;
+}
+
 static int parse_others(struct parser *parser, struct error *err)
 {
     parser->mapping->keeps_others = true;
@@ -283,6 +304,7 @@ static const struct {
     {"arch", parse_arch},     {"family", parse_family},   {"for", parse_for},       {"include", parse_include},
     {"prefix", parse_prefix}, {"stacked", parse_stacked}, {"size", parse_size},     {"require", parse_require},
     {"drop", parse_drop},     {"expect", parse_expect},   {"others", parse_others}, {"ties", parse_ties},
+    {"scale", parse_scale},
 };
 
 static int parse_rule(struct parser *parser, struct error *err)
@@ -365,6 +387,7 @@ void mapping_free(struct mapping *mapping)
     vec_free(&mapping->requirements);
     vec_free(&mapping->dropped);
     vec_free(&mapping->expected);
+    vec_free(&mapping->scales);
     arena_free(&mapping->arena);
 }
 
@@ -376,8 +399,20 @@ bool mapping_has_family(const struct mapping *mapping, const json_t *config)
     return has;
 }
 
+/* The key may lie one level down, since releases of transformers keep RoPE's settings in objects of different names. */
+static bool has_choice(const json_t *config, const char *key, const char *choice)
+{
+    const char *name;
+    const json_t *member;
+    bool has = text_is(json_get_text(config, key), choice);
+    json_object_foreach ((json_t *)config, name, member)
+        has |= text_is(json_get_text(member, key), choice);
+    return has;
+}
+
 bool scope_holds(const struct scope *scope, const json_t *config)
 {
     return !config || ((!scope->families || is_listed(scope->families, json_get_text(config, "model_type"))) &&
-                       (!scope->option || json_is_true(json_object_get(config, scope->option))));
+                       (!scope->option || (scope->choice ? has_choice(config, scope->option, scope->choice)
+                                                         : json_is_true(json_object_get(config, scope->option)))));
 }

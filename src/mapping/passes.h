@@ -12,6 +12,7 @@ struct mapper {
     const json_t *config;    /* the model's config.json, or NULL */
     const char *config_text; /* the same as text, if no file has it */
     struct problems *notes;
+    bool is_round_trip; /* The model goes to Hugging Face's names and back, so nothing need be scaled. */
     struct arena arena; /* for what the steps need only while they run */
 };
 
@@ -38,6 +39,10 @@ const struct model *stack_redo(struct mapper *mapper, const struct stack *stack,
                                const struct model *like, struct error *err);
 /* The name that the first layer or expert of a tensor gets. */
 const char *stacks_first_name(struct mapper *mapper, const struct mapping *mapping, const char *name) NEVER_NULL;
+
+/* scales.c. The model has Hugging Face's names, in either direction. */
+const struct model *scales_apply(struct mapper *mapper, const struct mapping *mapping, bool to_hf,
+                                 const struct model *model, struct error *err);
 
 /* hf_forms.c: the ways in which models with Hugging Face's names differ. The first two act if the config ties the
  * output layer to the embedding. */
