@@ -1,4 +1,5 @@
 program_sources += files(
+  'direct_mmap.c',
   'mount.c',
   'operations.c',
 )

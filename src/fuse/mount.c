@@ -11,7 +11,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "fuse/operations.h"
+#include "fuse/direct_mmap.h"
 #include "store/disk.h"
 #include "tree/attributes.h"
 
@@ -26,24 +26,13 @@ static void keep_complaint(enum fuse_log_level level, const char *format, va_lis
     complaint[strcspn(complaint, "\n")] = '\0';
 }
 
-/* Direct I/O doubles the rate and spares a second copy in the page cache, but np.load(mmap_mode="r") needs shared
- * mappings, which only newer kernels and libfuse allow with it. */
-static bool allow_mapping_direct_files(struct fuse_conn_info *connection)
-{
-#if defined(FUSE_CAP_DIRECT_IO_ALLOW_MMAP) && FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
-    return fuse_set_feature_flag(connection, FUSE_CAP_DIRECT_IO_ALLOW_MMAP);
-#else
-    (void)connection;
-    return false;
-#endif
-}
-
 static void on_init(void *context, struct fuse_conn_info *connection)
 {
     struct server *server = context;
     enum direct_io wanted = server->options->direct_io;
-    bool maps = allow_mapping_direct_files(connection);
+    bool maps = direct_mmap_request(server, connection);
     server->vfs_options.direct_io = wanted == DIRECT_IO_ON || (wanted == DIRECT_IO_AUTO && maps);
+    server->vfs_options.caches_mapped = wanted != DIRECT_IO_ON;
     connection->max_background = 2 * IO_THREADS;
     connection->congestion_threshold = connection->max_background * 3 / 4;
     server->options->ready(server->options->context);
@@ -129,6 +118,8 @@ int mount_serve(struct tree *tree, const struct mount_options *options, struct e
     bool mounted =
         fuse_set_signal_handlers(server.session) == 0 && fuse_session_mount(server.session, options->point) == 0;
     fuse_set_log_func(NULL);
+    if (mounted)
+        direct_mmap_prepare(&server);
     int rc = mounted ? run_session(server.session, err) : explain_failure(options, err);
     if (mounted)
         fuse_session_unmount(server.session);

@@ -14,6 +14,7 @@ struct server {
     struct vfs_options vfs_options;
     struct fuse_session *session;
     const struct mount_options *options;
+    atomic_bool owes_mmap_flag; /* It is private to direct_mmap.c. */
 };
 
 /* It has every handler but `init`. */

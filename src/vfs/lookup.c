@@ -4,6 +4,7 @@
 #include "base/limits.h"
 #include "tree/attributes.h"
 #include "tree/edit.h"
+#include "vfs/access.h"
 #include "vfs/caller.h"
 #include "vfs/inodes.h"
 #include "vfs/privacy.h"
@@ -37,7 +38,7 @@ static struct stat make_status(const struct vfs *vfs, const char *path, mode_t m
         .st_uid = vfs->uid,
         .st_gid = vfs->gid,
         .st_size = (off_t)size,
-        .st_blksize = MiB,
+        .st_blksize = access_of(path).block_size,
         .st_blocks = (blkcnt_t)((size + 511) / 512), /* Fewer would send cp and tar looking for holes. */
         .st_atim = time,
         .st_mtim = time,

@@ -1,4 +1,5 @@
 program_sources += files(
+  'access.c',
   'caller.c',
   'draft.c',
   'hints.c',

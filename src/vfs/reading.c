@@ -5,10 +5,16 @@
 #include "base/checked.h"
 #include "store/disk.h"
 #include "tree/attributes.h"
+#include "vfs/access.h"
 #include "vfs/inodes.h"
 
 /* The digest is left out, because `cp -a` reads every attribute that is listed. */
 static const char *const LISTED_ATTRIBUTES[] = {"user.dtype", "user.shape", "user.origin", NULL};
+
+static bool bypasses_cache(const struct vfs *vfs, const char *path)
+{
+    return vfs->options->direct_io && !(vfs->options->caches_mapped && access_of(path).is_mapped);
+}
 
 /* Needs the lock. An inode that is not listed may have stood for another value, whose pages and size must go. */
 static void open_contents_locked(struct vfs *vfs, struct handle *handle, struct vfs_file *file)
@@ -16,7 +22,7 @@ static void open_contents_locked(struct vfs *vfs, struct handle *handle, struct 
     struct inode *inode = handle->inode;
     *file = (struct vfs_file){
         .handle = handle,
-        .direct_io = vfs->options->direct_io,
+        .direct_io = bypasses_cache(vfs, inode->contents->path),
         .keeps_pages = inode->is_listed,
         .has_new_status = !inode->is_listed,
     };
@@ -31,7 +37,7 @@ static void open_first(struct vfs *vfs, struct inode *inode, const char *path, s
     struct stat status;
     uint64_t version = version_of(node);
     describe_node(vfs, path, node, &status);
-    struct reader *contents = reader_open(node, path, !vfs->options->direct_io);
+    struct reader *contents = reader_open(node, path, !bypasses_cache(vfs, path));
     lock_take(&vfs->lock);
     struct handle *handle = handle_new_locked(vfs, inode);
     if (!inode->contents) {

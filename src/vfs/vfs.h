@@ -17,8 +17,9 @@ struct inode;
 struct handle;
 
 struct vfs_options {
-    bool is_shared; /* Other users can reach the mount. */
-    bool direct_io; /* Reads bypass the page cache. */
+    bool is_shared;     /* Other users can reach the mount. */
+    bool direct_io;     /* Reads bypass the page cache. */
+    bool caches_mapped; /* That does not hold for the kinds of file that their readers map. */
 };
 
 /* The tree must outlive it. */
