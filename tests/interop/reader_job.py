@@ -44,12 +44,12 @@ def resume(start, train, options, state_folder):
     shares = (proc_stats.bytes_read(os.getpid()) - before) / own_bytes(model, optimizer)
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     loaded = trained_state(model, optimizer)
-    train(model, optimizer)
-    return shares, loaded, trained_state(model, optimizer)
+    losses = train(model, optimizer)
+    return {"shares": shares, "loaded": loaded, "losses": losses, "trained": trained_state(model, optimizer)}
 
 
 def under_torchrun(ranks, jobs, folder):
-    """Return each rank's {job: (bytes read over its share, the state as loaded, the state after training)}."""
+    """Return each rank's {job: result}. `shares` is the bytes that the rank read, over those that it holds."""
     torch.save(jobs, folder / "jobs.pt")
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
     BytesStorageMetadata,
     ChunkStorageMetadata,
     Metadata,
@@ -21,7 +23,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from ._checkpoint import Checkpoint, Option, Path, option_words
+from ._checkpoint import Checkpoint, CheckpointWarning, Option, Path, option_words
 from ._file import RawFile
 from ._library import call, call_for_json, library, read
 from ._tensor import Tensor
@@ -54,7 +56,7 @@ class Reader(StorageReader):
 
     def _open(self, path: Path) -> None:
         self._checkpoint = Checkpoint(path, self._view, self._options)
-        self._rank, self._has_loaded = _own_rank(), False
+        self._rank, self._is_coordinator, self._has_loaded = _own_rank(), False, False
         self._tensors: dict[str, Tensor] = {}
         self._item_numbers: dict[str, int] = {}
         # A refusal is raised here, since dcp.load would turn one from read_metadata into "metadata is None".
@@ -79,7 +81,7 @@ class Reader(StorageReader):
         """A tensor is one chunk however it was saved, so that a rank's shard is one item of its plan."""
         if rank != self._rank:
             self._rank, self._keys = rank, self._list_keys(rank)
-        metadata.state_dict_metadata, metadata.planner_data = {}, {}
+        metadata.state_dict_metadata, metadata.planner_data = _Descriptions(), {}
         handle = self._checkpoint._open_handle()
         for number, key, steps, is_tensor in self._keys:
             metadata.planner_data[key] = tuple(steps)
@@ -103,6 +105,7 @@ class Reader(StorageReader):
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if (rank := kwargs.get("rank")) not in (None, self._rank):  # The load is within a smaller process group.
             self._describe(rank, metadata)
+        self._is_coordinator = is_coordinator
         if is_coordinator:
             self._checkpoint._warn()
 
@@ -114,10 +117,12 @@ class Reader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         self._has_loaded = True
-        loader = _Loader(planner)
+        loader, kept = _Loader(planner), set()
         for item in plan.items:
             key = item.storage_index.fqn
-            if item.type == LoadItemType.BYTE_IO:
+            if item.type == LoadItemType.BYTE_IO and key not in self._item_numbers:
+                kept.add(key.rpartition(".")[2])
+            elif item.type == LoadItemType.BYTE_IO:
                 handle = self._checkpoint._open_handle()
                 file = RawFile(call(library.ckptfs_private_dcp_file, handle, self._item_numbers[key]), key)
                 planner.load_bytes(item, io.BytesIO(file.readall()))
@@ -125,6 +130,9 @@ class Reader(StorageReader):
                 box = zip(item.storage_offsets, item.lengths, strict=True)
                 loader.add(item, self._tensors[key][tuple(slice(start, start + size) for start, size in box)])
         loader.flush()
+        if kept and self._is_coordinator:
+            lacking = f"its groups lack options, which stay as this job has set them: {', '.join(sorted(kept))}"
+            warnings.warn(f"{self.checkpoint_id}: {lacking}", CheckpointWarning, stacklevel=2)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -135,6 +143,25 @@ class Reader(StorageReader):
 
 def _own_rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+class _Descriptions(dict[str, STORAGE_TYPES]):
+    """It also admits any option of a saved group, so that the job keeps its own value of one that the group lacks.
+
+    A fused Adam has no `foreach`, say. `like=` fills such gaps from a checkpoint of the job; this does without one.
+    """
+
+    def _is_option(self, key: object) -> bool:
+        group = str(key).rpartition(".")[0]
+        return ".param_groups." in f".{group}" and super().__contains__(f"{group}.lr")
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self._is_option(key)
+
+    def __missing__(self, key: str) -> STORAGE_TYPES:
+        if not self._is_option(key):
+            raise KeyError(key)
+        return BytesStorageMetadata()
 
 
 class _Loader:

@@ -84,11 +84,11 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("name", SOURCES)
 def test_resume(runs, name):
     (saved, unbroken), results = runs[name]
-    for rank, (shares, loaded, resumed) in enumerate(results):
-        print(f"{name}: rank {rank} read {shares:.3f} times its share")
-        assert 1 <= shares <= 1.1
-        tree_checks.assert_identical(loaded, saved, f"rank {rank}")
-        tree_checks.assert_same_progress(resumed, unbroken, saved, tolerance=1e-2)
+    for rank, result in enumerate(results):
+        print(f"{name}: rank {rank} read {result['shares']:.3f} times its share")
+        assert 1 <= result["shares"] <= 1.1
+        tree_checks.assert_identical(result["loaded"], saved, f"rank {rank}")
+        tree_checks.assert_same_progress(result["trained"], unbroken, saved, tolerance=1e-2)
 
 
 def save_own_values(folder):

@@ -255,6 +255,19 @@ def test_reader_follows_a_new_save(tmp_path):
         assert state["x"].tolist() == [value] * 3
 
 
+def test_the_job_keeps_options_that_the_groups_lack(tmp_path):
+    def optimizer(*groups):
+        return {"model": {"x": torch.ones(2)}, "optimizer": {"param_groups": [{"params": ["x"], **g} for g in groups]}}
+
+    reader = Reader(saved(tmp_path, optimizer({"lr": 0.25, "eps": 0.5})))
+    state = optimizer({"lr": 9, "eps": 9, "foreach": True})
+    with pytest.warns(ckptfs.CheckpointWarning, match="as this job has set them: foreach$"):
+        dcp.load(state, storage_reader=reader)
+    assert state["optimizer"]["param_groups"] == [{"params": ["x"], "lr": 0.25, "eps": 0.5, "foreach": True}]
+    with pytest.raises(dcp.CheckpointException, match="Missing key.*param_groups.1"):
+        dcp.load(optimizer({"lr": 9}, {"lr": 9}), storage_reader=reader)
+
+
 def test_primed_resume_is_the_unbroken_run(tmp_path, home):
     def start(seed, lr):
         model = small_nets.Net(small_nets.Sizes(), seed)
