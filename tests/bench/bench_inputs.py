@@ -117,18 +117,24 @@ def save_run(width, steps):
         Path("truth.json").write_text(json.dumps(accident))
 
 
-def save_zero3():
+def stepped_engine(stage):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
     import deepspeed
-    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo will do, and needs no compiler
     torch.manual_seed(0)
     model = Model(1024)
-    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": stage}}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
     engine.backward(engine(batch()))
     engine.step()
+    return model, engine
+
+
+def save_zero(stage):
+    model, engine = stepped_engine(stage)
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
     engine.save_checkpoint("ckpt", tag="step1")
 
     def tensors():
@@ -202,7 +208,8 @@ INPUTS = {
     "tenth-of-bytes": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 324, 0, torch.float32),
     "run": partial(cases.run_ranks, WORLD_SIZE, save_run, 512, 6),
     "titan": partial(cases.run_ranks, WORLD_SIZE, bench_titan.save, write_truth),
-    "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero3),
+    "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero, 3),
+    "zero2-one-rank": partial(cases.run_ranks, 1, save_zero, 2),
     "safetensors": partial(save_safetensors, 1792),
     "million-pieces": partial(save_many_ranks, 1024, 1000, (2, 16), alike=True),
     "tenth-of-pieces": partial(save_many_ranks, 1024, 100, (2, 16), alike=True),

@@ -14,6 +14,7 @@ import ckptfs.torch
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from bench_memory import warm
 
 
 def reader(state, checkpoint, state_folder):
@@ -41,6 +42,7 @@ def resident(field):
 def main(loader, checkpoint, truth_file, state_folder, digests=None):
     truth = json.loads(Path(truth_file).read_text())
     state = {key_of(path): torch.ones(fact["shape"]) for path, fact in truth.items()}
+    warm(1 << 30)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before, start = resident("VmRSS"), time.perf_counter()
     globals()[loader](state, checkpoint, state_folder)

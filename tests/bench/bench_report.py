@@ -1,4 +1,4 @@
-"""Results as a table, plain or Markdown, and as a chart."""
+"""Results as a table of every row, and users' jobs as Markdown and as a chart."""
 
 import importlib.metadata
 import os
@@ -9,94 +9,98 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import bench_runs as runs
+from bench_jobs import JOBS
 from bench_rows import MIB, Row
 
 # Heading: width in the plain table.
 COLUMNS = {
-    "row": 20,
-    "ckptfs": 16,
-    "memory": 9,
-    "peer": 20,
-    "peer's": 16,
+    "row": 22,
+    "ckptfs": 10,
+    "memory": 8,
+    "peer": 22,
+    "peer's": 10,
     "no imports": 10,
-    "peer's memory": 13,
+    "memory ": 9,
     "speed": 7,
-    "speed, no imports": 17,
-    "speed, best runs": 16,
+    "middle half": 16,
+    "pairs": 5,
     "target": 27,
     "met": 3,
 }
 
 
-class Figures:
-    """One contender's samples: the medians of the times, and the largest peak."""
+def median_of(samples, field="seconds"):
+    return getattr(samples[0], field) and statistics.median(getattr(sample, field) for sample in samples)
 
-    def __init__(self, samples):
-        times = [sample.seconds for sample in samples]
-        first = samples[0]
-        self.seconds = statistics.median(times)
-        self.best = min(times)
-        self.spread = (max(times) - min(times)) / 2 / self.seconds
-        self.work_seconds = first.work_seconds and statistics.median(sample.work_seconds for sample in samples)
-        self.peak = first.peak and max(sample.peak for sample in samples)
-        self.delivered = first.delivered
 
-    def __str__(self):
-        much = (self.delivered or 0) > 100 * MIB
-        figure = f"{self.delivered / self.seconds / 1e9:.2f} GB/s" if much else duration(self.seconds)
-        return f"{figure} ±{self.spread:.0%}"
+def peak_of(samples):
+    return samples[0].peak and max(sample.peak for sample in samples)
+
+
+def figure_of(samples):
+    delivered, seconds = samples[0].delivered or 0, median_of(samples)
+    return f"{delivered / seconds / 1e9:.2f} GB/s" if delivered > 100 * MIB else duration(seconds)
 
 
 @dataclass
 class Result:
     row: Row
-    ours: Figures
-    peer: Figures
+    ours: list
+    peer: list
+    limit: float | None = None  # seconds
 
     @property
-    def volume(self):
-        return self.ours.delivered / self.peer.delivered if self.ours.delivered else 1
+    def speeds(self):
+        """One for each pair of runs. The two are neighbours in time, so a change in the machine's pace cancels."""
+        field = "work_seconds" if self.row.without_imports else "seconds"
+        return [
+            (ours.delivered / peer.delivered if ours.delivered else 1) * getattr(peer, field) / ours.seconds
+            for ours, peer in zip(self.ours, self.peer, strict=True)
+        ]
 
     @property
     def speed(self):
-        return self.volume * self.peer.seconds / self.ours.seconds
-
-    @property
-    def speed_of_best_runs(self):
-        """A busy host only adds time, so this shows where noise has moved the medians. It decides no target."""
-        return self.volume * self.peer.best / self.ours.best
-
-    @property
-    def speed_without_imports(self):
-        return self.peer.work_seconds and self.peer.work_seconds / self.ours.seconds
+        return statistics.median(self.speeds)
 
     @property
     def memory_limit(self):
-        return self.row.memory and self.row.memory(self.peer.peak)
+        return self.row.memory and self.row.memory(peak_of(self.peer))
 
     @property
     def met(self):
         """None where there is no target."""
         if self.row.target is None:
             return None
-        speed = self.speed_without_imports if self.row.without_imports else self.speed
-        return speed >= self.row.target and (not self.memory_limit or self.ours.peak <= self.memory_limit)
+        return self.speed >= self.row.target and (not self.memory_limit or peak_of(self.ours) <= self.memory_limit)
 
     def cells(self):
-        row = self.row
+        row, speeds = self.row, sorted(self.speeds)
         target = [times(row.target) + (" (no imports)" if row.without_imports else ""), size(self.memory_limit)]
         return [
-            str(self.ours),
-            size(self.ours.peak),
+            row.name,
+            figure_of(self.ours),
+            size(peak_of(self.ours)),
             row.peer_name,
-            str(self.peer),
-            duration(self.peer.work_seconds),
-            size(self.peer.peak),
+            figure_of(self.peer),
+            duration(median_of(self.peer, "work_seconds")),
+            size(peak_of(self.peer)),
             times(self.speed),
-            times(self.speed_without_imports),
-            times(self.speed_of_best_runs),
+            f"{times(speeds[len(speeds) // 4])} to {times(speeds[-1 - len(speeds) // 4])}",
+            str(len(speeds)),
             ", ".join(filter(None, target)),
             {None: "", True: "yes", False: "NO"}[self.met],
+        ]
+
+    def job_cells(self):
+        row, job = self.row, JOBS[self.row.name]
+        peer = median_of(self.peer, "work_seconds" if row.without_imports else "seconds")
+        return [
+            job.title,
+            f"{duration(median_of(self.ours))}, {size(peak_of(self.ours))}",
+            f"{row.peer_name}: {duration(peer)}",
+            times(self.speed),
+            {None: "", True: f"{times(row.target)}, met", False: f"{times(row.target)}, **missed**"}[self.met],
+            f"{job.limit_name}: {duration(self.limit)}",
         ]
 
 
@@ -112,18 +116,14 @@ def times(ratio):
     return "" if ratio is None else f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.{2 if ratio < 0.1 else 3}g}x"
 
 
-def line(cells, markdown):
-    if markdown:
-        return "| " + " | ".join(cells) + " |"
+def line(cells):
     return "  ".join(cell.ljust(width) for cell, width in zip(cells, COLUMNS.values(), strict=True)).rstrip()
 
 
-def heading(markdown):
-    return line(COLUMNS, markdown) + ("\n" + "|---" * len(COLUMNS) + "|" if markdown else "")
-
-
-def result_line(result, markdown):
-    return line([result.row.work if markdown else result.row.name, *result.cells()], markdown)
+def jobs_table(results):
+    heading = ["job", "ckptfs", "peer", "speed", "target", "physical limit"]
+    rows = [heading, ["---"] * len(heading), *(result.job_cells() for result in results)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 
 def machine():
@@ -135,15 +135,14 @@ def machine():
 
 
 def chart(results, file):
-    """A bar for each row: our speed over the peer's. Rows that compare inputs of two sizes are left out."""
+    """A bar for each job: our speed over the peer's."""
     import matplotlib
 
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    results = [result for result in results if not result.row.peer_source]
     pyplot.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "ckptfs"})
-    figure, axes = pyplot.subplots(figsize=(10, 1.3 + 0.24 * len(results)), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(10, 1.3 + 0.3 * len(results)), layout="constrained")
     speeds = [result.speed for result in results]
     places = range(len(results))
     axes.barh(places, [speed - 1 for speed in speeds], left=1, height=0.7, color="#7aa6d2")
@@ -151,14 +150,16 @@ def chart(results, file):
         axes.text(1.01, place, times(speed), va="center", transform=axes.get_yaxis_transform())
     for label, marker, color, values in (
         ("target", "|", "#b2182b", [result.row.target for result in results]),
-        ("without the peer's imports", ".", "black", [result.speed_without_imports for result in results]),
+        ("physical limit", ".", "black", [result.speed * median_of(result.ours) / result.limit for result in results]),
     ):
         axes.plot([value or float("nan") for value in values], places, marker, color=color, markersize=9, label=label)
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.use_sticky_edges = False
     axes.set(xscale="log", xlabel="speed of ckptfs, as a multiple of the peer's", ylim=(len(results) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(places, [f"{result.row.work}  vs  {result.row.peer_name}" for result in results])
+    axes.set_yticks(
+        places, [f"{JOBS[each.row.name].title.replace('`', '')}  vs  {each.row.peer_name}" for each in results]
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(file, metadata={"Date": None})

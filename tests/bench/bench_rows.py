@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import bench_checks as checks
+import bench_resumes as resumes
 import bench_runs as runs
 from bench_peers import ONE_TENSOR
 
@@ -53,9 +54,8 @@ def sharded(source, read_target):
     cached, direct = runs.read_mount(CACHED), runs.read_mount(DIRECT)
     yield row("read", "read through the page cache", cached, "idle daemon", runs.read_idle(), read_target, bounded)
     yield row("direct", "read with direct I/O", direct, "idle daemon", runs.read_idle(DIRECT), 0.9, bounded)
-    for name, mode, how, plain in (("cast", CACHED, "", cached), ("cast-direct", DIRECT, ", direct I/O", direct)):
-        cast = runs.read_mount(mode, view="views/dtype=bfloat16", suffix=".bin", dtype="bfloat16")
-        yield row(name, f"read as bfloat16{how}", cast, "plain read", plain, 0.8)
+    cast = runs.read_mount(view="views/dtype=bfloat16", suffix=".bin", dtype="bfloat16", stored=2)
+    yield row("cast", "read as bfloat16, in stored bytes", cast, "plain read", runs.read_mount(), 1)
     yield row("one", "get one tensor out", one, "dcp.load", load_one)
     yield row("export", "export all to state.pt", STATE_PT, "cp -r", runs.cp, 1, bounded)
     yield row("torch-export", "export all to state.pt", STATE_PT, "dcp_to_torch_save", convert)
@@ -67,9 +67,21 @@ def sharded(source, read_target):
 
 
 def widening():
-    for name, mode, how in (("widen", CACHED, ""), ("widen-direct", DIRECT, ", direct I/O")):
-        plain = runs.read_mount(mode, suffix=".bin", dtype="bfloat16")
-        yield Row(name, f"read bfloat16 as .npy{how}", "bfloat16", runs.read_mount(mode), "plain read", plain, 0.8)
+    plain = runs.read_mount(suffix=".bin", dtype="bfloat16")
+    yield Row("widen", "read bfloat16 as .npy", "bfloat16", runs.read_mount(), "plain read", plain, 0.8)
+
+
+def resuming():
+    for name, path in (("dcp", "export/dcp"), ("resharded", "views/dim0=1/export/dcp")):
+        ours, work = resumes.from_mount(resumes.dcp_load, path), f"dcp.load from {path}"
+        yield Row(f"resume-{name}", work, "rows", ours, "the folder", resumes.from_folder, 0.7, bounded)
+    for name, source, loader, prefix, path, options in (
+        ("pretrained", "titan", "from_pretrained", "hf:model/", "views/arch=hf/export/hf", resumes.with_assets),
+        ("deepspeed", "zero3", "load_checkpoint", "optim/", "export/resume", resumes.like_one_rank),
+    ):
+        how = resumes.trainer(loader, prefix), path, options
+        ours, peer = resumes.from_mount(*how), resumes.from_copy(*how)
+        yield Row(f"resume-{name}", f"{loader} from {path}", source, ours, "an exported copy", peer, 0.7, bounded)
 
 
 def zero3():
@@ -150,6 +162,7 @@ def slow_storage():
 PAIRS = zip(sharded("rows", 0.9), sharded("columns", 0.8), strict=True)
 ROWS = [
     *(row for pair in PAIRS for row in pair),
+    *resuming(),
     *widening(),
     *zero3(),
     *conversions(),

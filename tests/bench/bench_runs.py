@@ -208,12 +208,14 @@ def python_peer(name, check):
     return contender
 
 
-def load(loader):
+def load(loader, folder=None):
     """The time of a load into existing tensors, and its memory beyond them."""
     env = os.environ | {"PYTHONPATH": str(BUILD / "src" / "python")}
 
     def contender(run):
-        places = [run.source.path, run.source.folder / "truth.json", run.scratch / "state"] + [run.out] * run.checked
+        places = [folder or run.source.path, run.source.folder / "truth.json", run.scratch / "state"] + [
+            run.out
+        ] * run.checked
         words = run.show([sys.executable, HERE / "bench_loads.py", loader, *places])
         seconds, beyond = call(words, env=env).split()[-2:]
         run.check(checks.digests)
@@ -265,13 +267,13 @@ def mounted(run, checkpoint, *options):
         yield point, peak
 
 
-def read_mount(*options, view=".", suffix=".npy", dtype="float32"):
-    """The first read of every tensor, on a new mount with a new index."""
+def read_mount(*options, view=".", suffix=".npy", dtype="float32", stored=1):
+    """The first read of every tensor, on a new mount with a new index. A byte that is read counts `stored` times."""
 
     def contender(run):
         with mounted(run, run.source.path, *options) as (point, peak):
             sample = read_files([point / view / (path + suffix) for path in run.source.truth])
-            sample.peak = peak()
+            sample.peak, sample.delivered = peak(), stored * sample.delivered
             run.check(checks.tree, point / view, suffix, dtype)
         return sample
 

@@ -13,6 +13,7 @@ WIDTH, HEADS, GROUPS, HEAD, FFN, LAYERS, VOCABULARY = 2048, 16, 4, 128, 5632, 3,
 CONFIG = {
     "model_type": "llama",
     "hidden_size": WIDTH,
+    "intermediate_size": FFN,
     "num_attention_heads": HEADS,
     "num_key_value_heads": GROUPS,
     "num_hidden_layers": LAYERS,
