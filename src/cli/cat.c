@@ -26,7 +26,7 @@ static int write_out(struct reader *reader, struct error *err)
 static int run(struct invocation *call, struct error *err)
 {
     const char *path = call->operands.at[1];
-    struct tree *tree = open_tree(call, call->operands.at[0], err);
+    struct tree *tree = open_tree_for(call, path, err);
     struct node node = {0};
     int rc = tree ? open_path(call, tree, path, &node, err) : -1;
     if (rc == 0 && node.type != NODE_FILE)

@@ -61,6 +61,9 @@ void invocation_free(struct invocation *call);
 int prepare_to_open(struct invocation *call, const char *path, struct error *err);
 /* Also opens --like. NULL on failure. */
 struct tree *open_tree(struct invocation *call, const char *path, struct error *err);
+/* The same for the first operand, in which `inner` is to be found. If it is a run that has no such thing but has
+ * recorded its last step, the tree is that step's. */
+struct tree *open_tree_for(struct invocation *call, const char *inner, struct error *err);
 
 /* Resolves a path that the user typed, within the view of --as if there is one. */
 int open_path(struct invocation *call, struct tree *tree, const char *path, struct node *node, struct error *err);

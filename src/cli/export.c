@@ -75,7 +75,7 @@ static int run(struct invocation *call, struct error *err)
 {
     struct copy_options options = {0};
     struct tree *tree =
-        call->part && parse_part(call->part, &options, err) < 0 ? NULL : open_tree(call, call->operands.at[0], err);
+        call->part && parse_part(call->part, &options, err) < 0 ? NULL : open_tree_for(call, call->operands.at[1], err);
     struct node node = {0};
     int rc = !tree || open_path(call, tree, call->operands.at[1], &node, err) < 0
                  ? -1

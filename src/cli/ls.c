@@ -80,7 +80,7 @@ static int list_tree(struct invocation *call, struct error *err)
     if (call->operands.count > 2 || call->missing)
         return fail(err, EINVAL, "usage: ckptfs ls --tree CKPT [PATH]; it takes one path, and no --missing");
     const char *path = call->operands.count > 1 ? call->operands.at[1] : "";
-    struct tree *tree = open_tree(call, call->operands.at[0], err);
+    struct tree *tree = open_tree_for(call, path, err);
     struct node node = {0};
     int rc = !tree || open_path(call, tree, path, &node, err) < 0 ? -1 : list_folder(call, path, &node, err);
     node_release(&node);

@@ -32,6 +32,23 @@ struct tree *open_tree(struct invocation *call, const char *path, struct error *
     return tree;
 }
 
+struct tree *open_tree_for(struct invocation *call, const char *inner, struct error *err)
+{
+    const char *path = call->operands.at[0];
+    struct tree *tree = open_tree(call, path, err);
+    if (!tree || !tree->top->is_run)
+        return tree;
+    struct node first = {0};
+    inner += strspn(inner, "./");
+    bool is_there = tree_resolve(tree, arena_strndup(&call->arena, inner, strcspn(inner, "/")), 0, &first, err) == 0;
+    node_release(&first);
+    const char *latest = is_there && !call->as ? path : run_follow_latest(path, &call->arena, err);
+    if (latest == path)
+        return tree;
+    tree_free(tree);
+    return latest ? open_tree(call, latest, err) : NULL;
+}
+
 static int open_top(struct invocation *call, struct tree *tree, struct node *top, struct error *err)
 {
     struct node root;

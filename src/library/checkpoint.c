@@ -135,9 +135,9 @@ static int open_checkpoint(void *context, struct error *err)
     settings->overlay.keeps_values = true;
     for (const char *const *word = request->words; rc == 0 && word && *word; word++)
         rc = apply_option(settings, *word, err);
-    if (rc < 0 || settings_complete(settings, err) < 0 ||
-        !(checkpoint->tree = tree_open(request->path, settings, err)) ||
-        open_top(checkpoint, request->path, request->view, err) < 0) {
+    const char *path = rc < 0 ? NULL : run_follow_latest(request->path, &settings->arena, err);
+    if (!path || settings_complete(settings, err) < 0 || !(checkpoint->tree = tree_open(path, settings, err)) ||
+        open_top(checkpoint, path, request->view, err) < 0) {
         handle_drop(checkpoint);
         return -1;
     }
