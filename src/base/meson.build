@@ -10,6 +10,7 @@ core_sources += files(
   'memory.c',
   'nearest.c',
   'path_tree.c',
+  'patterns.c',
   'problems.c',
   'shape.c',
   'slabs.c',

@@ -16,7 +16,6 @@ core_sources += files(
   'deepspeed/models.c',
   'deepspeed/names.c',
   'deepspeed/optimizers.c',
-  'deepspeed/patterns.c',
   'deepspeed/plan.c',
   'deepspeed/universal.c',
   'discover.c',

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "base/checked.h"
-#include "format/deepspeed/patterns.h"
+#include "base/patterns.h"
 #include "merge/adapter.h"
 
 static const char CONFIG[] = "adapter_config.json";

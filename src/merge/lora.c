@@ -51,12 +51,16 @@ static struct slot *shared_slot(struct slot *slot)
     return slot->owner ? slot->owner : slot;
 }
 
-static void tie(struct slot *alias, struct slot *owner)
+/* An owner has no owner itself, so the alias brings its own second names along. */
+static void tie(struct folding *folding, struct slot *alias, struct slot *owner)
 {
-    if (!alias || !owner)
+    if (!alias || !owner || shared_slot(owner) == alias)
         return;
     alias->owner = shared_slot(owner);
     alias->owner->is_shared = true;
+    for (size_t i = 0; alias->is_shared && i < folding->slots.count; i++)
+        if (folding->slots.at[i]->owner == alias)
+            folding->slots.at[i]->owner = alias->owner;
 }
 
 static int add_base(struct folding *folding, struct error *err)
@@ -77,13 +81,13 @@ static int add_base(struct folding *folding, struct error *err)
             param->weight && (param->weight->tied_to != NONE || (may_tie && is_usual_alias(param->fqn)));
         const struct param *owner = may_be_alias ? tie_owner(model, param) : NULL;
         if (owner)
-            tie(map_get(&folding->by_name, param->fqn), map_get(&folding->by_name, owner->fqn));
+            tie(folding, map_get(&folding->by_name, param->fqn), map_get(&folding->by_name, owner->fqn));
     }
     implied_aliases(model, folding->merging.arena, &implied);
     vec_each (alias, &implied) {
         struct slot *slot = add_slot(folding, alias->fqn, NULL);
         slot->is_implied = true;
-        tie(slot, map_get(&folding->by_name, alias->owner->fqn));
+        tie(folding, slot, map_get(&folding->by_name, alias->owner->fqn));
     }
     vec_free(&implied);
     return 0;

@@ -1,6 +1,6 @@
 /* The regular expressions of universal_checkpoint_info must match as Python's re.match does, or not be trusted. */
+#include "base/patterns.h"
 #include "check.h"
-#include "format/deepspeed/patterns.h"
 
 static void patterns_match_as_in_python(void)
 {

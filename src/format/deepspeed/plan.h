@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "format/deepspeed/patterns.h"
+#include "base/patterns.h"
 #include "model/parallel_cut.h"
 #include "tensor/resolve.h"
 

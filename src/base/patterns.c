@@ -1,4 +1,4 @@
-#include "format/deepspeed/patterns.h"
+#include "base/patterns.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <ctype.h>
