@@ -86,6 +86,16 @@ def _provide_model(pre_process=True, post_process=True, vp_stage=None, config=No
     )
 
 
+@functools.cache
+def _group_of(ranks):
+    return dist.distributed_c10d.new_group(ranks and list(ranks))
+
+
+def _shared_group(ranks=None, **_):
+    """Each job asks for dozens of groups, whose threads would never end. Those with the same ranks can be one."""
+    return _group_of(ranks and tuple(ranks))
+
+
 @contextlib.contextmanager
 def _started(job):
     """Gives Megatron's `args`, and undoes what it leaves in its process."""
@@ -98,6 +108,7 @@ def _started(job):
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]))
         stack.enter_context(mock.patch.dict(os.environ, CUDA_DEVICE_MAX_CONNECTIONS="1"))
+        stack.enter_context(mock.patch.multiple(dist, new_group=_shared_group, destroy_process_group=mock.Mock()))
         stack.callback(global_vars.unset_global_variables)
         stack.callback(destroy_rerun_state_machine)
         stack.callback(parallel_state.destroy_model_parallel)
