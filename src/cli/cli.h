@@ -21,7 +21,15 @@ enum {
     TAKES_CAT = 256,
     TAKES_CHECK = 512,
     TAKES_CONVERT = 1024,
+    TAKES_MERGE = 1 << 16,
     TAKES_TIMELINE = 2048,
+};
+
+/* The options of `merge`. */
+struct merge_request {
+    const char *weights, *lora, *lora_config, *path;
+    int64_t last;
+    double ema;
 };
 
 struct invocation {
@@ -29,6 +37,8 @@ struct invocation {
     strings operands;
     struct settings settings;
     struct mount_options mount;
+    struct merge_request merge;
+    const char *out;
     const char *as, *sort, *by, *html, *part, *dtype;
     bool json, foreground, missing, tree, resumable, link, all, all_steps, dry_run, help;
     int64_t top;
@@ -48,8 +58,8 @@ struct command {
 };
 
 extern const struct command COMMAND_MOUNT, COMMAND_UNMOUNT, COMMAND_INFO, COMMAND_LS, COMMAND_CAT, COMMAND_EXPORT,
-    COMMAND_CONVERT, COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_TIMELINE, COMMAND_DIFF,
-    COMMAND_SUM;
+    COMMAND_CONVERT, COMMAND_MERGE, COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_TIMELINE,
+    COMMAND_DIFF, COMMAND_SUM;
 
 /* options.c */
 int options_parse(struct invocation *call, int count, char **words, struct error *err);
@@ -90,6 +100,11 @@ int complete_word(struct invocation *call, const char *kind, const char *word, s
 /* export.c: writes a node to disk as --part and --link ask. Returns 1 once OUT is there, and 0 if it waits for other
  * parts. */
 int copy_out(struct invocation *call, struct node *node, const char *path, const char *out, struct error *err);
+
+/* convert.c: checks and writes the conversion of a root that the call's options ask for, and tells of it. `source` is
+ * what messages call the root. */
+int convert_root(struct invocation *call, const struct node *root, const char *source, const char *out,
+                 struct error *err);
 
 /* output.c */
 void say(const char *format, ...) PRINTF_LIKE(1);  /* a line on standard error, safe for a terminal */

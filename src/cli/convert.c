@@ -3,6 +3,7 @@
 #include "cli/cli.h"
 #include "export/resume.h"
 #include "store/disk.h"
+#include "tensor/derive.h"
 
 static const struct column COLUMNS[] = {{"difference"}, {"name"}, {"source"}, {"template"}};
 
@@ -66,7 +67,7 @@ static int refuse_nan(const struct model *model, struct error *err)
     struct meter meter;
     int rc = 0;
     model_each_param (param, model)
-        if (param->weight && dtype_is_float(param->weight->tensor->dtype))
+        if (param->weight && dtype_is_float(param->weight->tensor->dtype) && !tensor_refuses_nan(param->weight->tensor))
             vec_push(&weights, (struct measurement){.entry = param->weight});
     meter_start(&meter, "checking");
     measure(weights.at, weights.count, &meter.progress);
@@ -81,19 +82,18 @@ static int refuse_nan(const struct model *model, struct error *err)
     return rc;
 }
 
-static int check_plan(struct invocation *call, const struct export *export, struct error *err)
+static int check_plan(struct invocation *call, const struct export *export, const char *source, struct error *err)
 {
     const struct report *report = &export->conversion->report;
     if (report->differences.count)
         return print_differences(call, report, err);
     if (export->refusal)
-        return fail(err, EINVAL, "%s: cannot be converted: %s", call->operands.at[0], export->refusal);
+        return fail(err, EINVAL, "%s: cannot be converted: %s", source, export->refusal);
     return export->holds == HOLDS_WEIGHTS && !export->options->inexact ? refuse_nan(export->model, err) : 0;
 }
 
-static int print_ending(struct invocation *call, const struct export *export, struct error *err)
+static int print_ending(struct invocation *call, const struct export *export, const char *out, struct error *err)
 {
-    const char *out = call->operands.at[1];
     struct buffer text = {0};
     uint64_t bytes = 0;
     vec_each (note, &export->notes)
@@ -113,24 +113,25 @@ static int print_ending(struct invocation *call, const struct export *export, st
     return print(&text, err);
 }
 
-static int convert(struct invocation *call, struct opened *opened, struct error *err)
+int convert_root(struct invocation *call, const struct node *root, const char *source, const char *out,
+                 struct error *err)
 {
     const struct export_kind *kind = export_kind_named("resume");
-    const char *absence = export_absence(kind, opened->model, &call->settings.exports);
+    const char *absence = export_absence(kind, node_model(root), &call->settings.exports);
     if (absence)
-        return fail(err, EINVAL, "%s: cannot be converted: %s", call->operands.at[0], absence);
-    const struct export *export = subtree_export(opened->root.subtree, kind);
-    say_overlay(opened->model);
-    if (check_plan(call, export, err) < 0)
+        return fail(err, EINVAL, "%s: cannot be converted: %s", source, absence);
+    const struct export *export = subtree_export(root->subtree, kind);
+    say_overlay(node_model(root));
+    if (check_plan(call, export, source, err) < 0)
         return -1;
     const char *path =
         export->is_one_file ? arena_format(&call->arena, "export/%s", export->files.at[0]->name) : "export/resume";
     struct node node;
-    if (node_resolve(&opened->root, path, RESOLVE_FOLLOW, &node, err) < 0)
+    if (node_resolve(root, path, RESOLVE_FOLLOW, &node, err) < 0)
         return -1;
-    int rc = call->dry_run ? 1 : copy_out(call, &node, path, call->operands.at[1], err);
+    int rc = call->dry_run ? 1 : copy_out(call, &node, path, out, err);
     node_release(&node);
-    return rc <= 0 ? rc : print_ending(call, export, err);
+    return rc <= 0 ? rc : print_ending(call, export, out, err);
 }
 
 static int run(struct invocation *call, struct error *err)
@@ -138,7 +139,7 @@ static int run(struct invocation *call, struct error *err)
     struct opened opened;
     if (check_options(call, err) < 0 || open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
-    int rc = convert(call, &opened, err);
+    int rc = convert_root(call, &opened.root, call->operands.at[0], call->operands.at[1], err);
     close_checkpoint(&opened);
     return rc;
 }

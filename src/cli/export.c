@@ -38,7 +38,9 @@ int copy_out(struct invocation *call, struct node *node, const char *path, const
     struct copy_options options = {.link = call->link, .progress = &meter.progress};
     if (call->part && parse_part(call->part, &options, err) < 0)
         return -1;
-    meter_start(&meter, call->command == &COMMAND_CONVERT ? "converting" : "exporting");
+    meter_start(&meter, call->command == &COMMAND_CONVERT ? "converting"
+                        : call->command == &COMMAND_MERGE ? "merging"
+                                                          : "exporting");
     for (size_t i = 0; i < COUNT_OF(signals); i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = cancel, .sa_flags = SA_RESTART | (int)SA_RESETHAND},
                   NULL);

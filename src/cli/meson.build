@@ -8,6 +8,7 @@ program_sources += files(
   'info.c',
   'ls.c',
   'main.c',
+  'merge.c',
   'mount.c',
   'open.c',
   'options.c',

@@ -95,6 +95,28 @@ static int parse_atol(struct invocation *call, const char *value, struct error *
     return parse_tolerance("--atol", value, &call->atol, err);
 }
 
+static int parse_last(struct invocation *call, const char *value, struct error *err)
+{
+    return text_to_count(value, &call->merge.last) && call->merge.last > 0
+               ? 0
+               : fail(err, EINVAL, "--last %s: must be a count, from 1 up", value);
+}
+
+static int parse_ema(struct invocation *call, const char *value, struct error *err)
+{
+    return parse_tolerance("--ema", value, &call->merge.ema, err) == 0 && call->merge.ema > 0 && call->merge.ema <= 1
+               ? 0
+               : fail(err, EINVAL, "--ema %s: must be more than 0 and at most 1, such as 0.9", value);
+}
+
+static int parse_lora(struct invocation *call, const char *value, struct error *err)
+{
+    if (call->merge.lora)
+        return fail(err, EINVAL, "--lora is given twice; merge one adapter, and then the next into the result");
+    call->merge.lora = value;
+    return 0;
+}
+
 static option_parser parse_mount_options;
 
 #define FIELD(name) .field = offsetof(struct invocation, name)
@@ -109,11 +131,19 @@ static const struct option_row {
     const char *alias; /* Another spelling, which the help does not show. */
     const struct reading_option *reading;
 } OPTIONS[] = {
+    {"-o", "OUT", TAKES_MERGE, "where to write it; it must not exist yet", FIELD(out), .alias = "--output"},
+    {"--weights", "W,W,...", TAKES_MERGE, "how much each checkpoint counts; they are normalised", FIELD(merge.weights)},
+    {"--last", "N", TAKES_MERGE, "CKPT is a run, and its last N steps are averaged", parse_last},
+    {"--ema", "DECAY", TAKES_MERGE, "each checkpoint counts DECAY times as much as the next", parse_ema},
+    {"--lora", "ADAPTER", TAKES_MERGE, "fold this adapter into CKPT", parse_lora},
+    {"--lora-config", "FILE", TAKES_MERGE, "its adapter_config.json, if that is not in it", FIELD(merge.lora_config)},
+    {"--path", "PATH", TAKES_MERGE, "write this path of the merged tree instead", FIELD(merge.path)},
+    {"--to", "TARGET", TAKES_MERGE, "only hf, which is the default", parse_target},
     {"--to", "TARGET", TAKES_CONVERT, "hf, trainer, trainer-fsdp, dcp, megatron, universal or orbax", parse_target},
     {"--world-size", "N", TAKES_CONVERT, "the new job's number of ranks, with --to", parse_world_size},
     {"--megatron-args", "ARGS", TAKES_CONVERT, "the new job's arguments, with --to megatron",
      FIELD(settings.exports.megatron_args)},
-    {"--dtype", "T", TAKES_CONVERT, "the weights' dtype, with --to hf", FIELD(dtype)},
+    {"--dtype", "T", TAKES_CONVERT | TAKES_MERGE, "the weights' dtype, with --to hf", FIELD(dtype)},
     {"--json", NULL, TAKES_JSON, "print JSON", FIELD(json)},
     {"-f", NULL, TAKES_MOUNT, "stay in the foreground", FIELD(foreground), .alias = "--foreground"},
     {"-o", "OPTIONS", TAKES_MOUNT,
@@ -134,7 +164,8 @@ static const struct option_row {
      parse_set},
     {"--step", "N", TAKES_PRIME | TAKES_MOUNT | TAKES_CONVERT,
      "the number of forward passes so far, for TorchRec's iter", parse_step},
-    {"--dry-run", NULL, TAKES_PRIME | TAKES_CONVERT, "show what would be done, and write nothing", FIELD(dry_run)},
+    {"--dry-run", NULL, TAKES_MERGE | TAKES_PRIME | TAKES_CONVERT, "show what would be done, and write nothing",
+     FIELD(dry_run)},
     {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
      "go on where the result will not be exact, as with a stale master", FIELD(settings.overlay.inexact)},
     {"--sort", "COLUMN", TAKES_STATS | TAKES_DIFF, "largest first; smallest first for min, and natural order for text",

@@ -24,7 +24,7 @@ _ckptfs_ask() {
 
 # How to complete each kind of value that --help names.
 local -A actions=(
-    CKPT _files RUN _files A _files B _files FILE _files OUT _files
+    CKPT _files ADAPTER _files RUN _files A _files B _files FILE _files OUT _files
     DIR '_files -/' MNT '_files -/'
     NAME=FILE '{compset -P 1 "*=" && _files}'
     PATH '{_ckptfs_ask PATH}' GLOB '{_ckptfs_ask GLOB}' SPEC '{_ckptfs_ask SPEC}'
@@ -41,7 +41,9 @@ local -A actions=(
 [[ $words[2] == diff ]] && actions[COLUMN]='(path status max_abs rel_l2 detail)'
 
 for line in ${(f)"$($program help $words[2] 2>/dev/null)"}; do
-    if [[ $line == Usage:* ]]; then
+    if [[ $line == Usage:*CKPT...* ]]; then
+        specs+=('*:CKPT:_files')
+    elif [[ $line == Usage:* ]]; then
         for kind in ${=line#*\] }; do
             [[ $kind == \[* ]] && specs+=("*:GLOB:$actions[GLOB]") || specs+=(":${kind}:${actions[$kind]:- }")
         done
