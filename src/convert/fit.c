@@ -331,7 +331,9 @@ static void check_shared_steps(const struct model *model, struct report *report)
                     report_refusal(report, "%s cannot lie in one of ZeRO's flat buffers", state->path);
                 else if (state->form == FORM_SCALAR && entry_number(state, &ours) && entry_number(other, &theirs) &&
                          ours != theirs)
-                    report_inexact(report, "%s is %.17g and %s is %.17g, but ZeRO keeps one for a whole group",
+                    report_inexact(report,
+                                   "%s is %.17g and %s is %.17g, but ZeRO keeps one for a whole group. Convert for "
+                                   "another kind of job, or reset the whole group with `ckptfs edit --reset-state`",
                                    other->path, theirs, state->path, ours);
             }
         }

@@ -302,7 +302,8 @@ static void add_companions(struct export *export)
         struct file *file = map_get(&files->files_by_name, name);
         if (!file && text_matches_any(name, others))
             file = export_open(export, files->root, name);
-        if (file && !file->fault && !text_matches_any(name, NOT_COMPANIONS) && !map_get(&taken, path))
+        if (file && !file->fault && !text_matches_any(name, NOT_COMPANIONS) && !map_get(&taken, path) &&
+            !export_add_edited_file(export, path))
             export_add_copy(export, path, file, true);
     }
     map_free(&taken);
@@ -393,6 +394,8 @@ void dcp_finish(struct export *export, tensor_cutter *cut)
     lay_out(export, plan);
     if (export->has_source_layout)
         add_companions(export);
+    if (export->model->from->keys.count && !dcp_is_converted(export))
+        export_check_edited_items(export);
     add_metadata(export, plan);
 }
 

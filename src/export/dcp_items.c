@@ -69,6 +69,8 @@ static void add_other_items(struct chooser *chooser, bool keeps_groups)
             key.bytes = &known->bytes;
         else if (entry && entry->tensor)
             key.entry = entry;
+        else if (entry && entry->changed_ns)
+            key.value = entry->value;
         else
             continue;
         chooser_add(chooser, key);
@@ -173,8 +175,13 @@ static void add_rank_value(struct chooser *chooser, const struct flat_key *known
     key.owner = known->rank + 1;
     key.entry = known->bytes.window.file ? NULL : own;
     key.bytes = known->bytes.window.file ? &known->bytes : NULL;
-    if (!key.bytes && !(own && own->tensor))
+    if (own && own->changed_ns && key.bytes) {
+        key.bytes = NULL;
+        key.entry = own->tensor ? own : NULL;
+        key.value = own->value;
+    } else if (!key.bytes && !(own && own->tensor)) {
         return;
+    }
     if (common)
         common->owner = NONE;
     chooser->plan->owners = max_i64(chooser->plan->owners, key.owner);
@@ -218,7 +225,8 @@ static void add_rank_values(struct chooser *chooser)
 bool chooser_can_keep_groups(struct chooser *chooser)
 {
     const struct model *model = chooser->model;
-    if (chooser->template != model->saved || dcp_is_converted(chooser->export) || !groups_equal(model, model->saved))
+    if (chooser->template != model->saved || dcp_is_converted(chooser->export) || model->from->remade_from ||
+        !groups_equal(model, model->saved))
         return false;
     vec_each (key, &model->from->keys)
         if (model->state_count && key->bytes.window.file && use_of(chooser, model, key) == USE_WHOLE_OPTIMIZER)

@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "codec/pickle_json.h"
 #include "codec/sniff.h"
+#include "export/resume.h"
 #include "store/disk.h"
 
 static const char CONFIG[] = "config.json", ADAPTER_CONFIG[] = "adapter_config.json";
@@ -172,8 +173,13 @@ static void take(struct assets *assets, const char *name)
     const char *text = may_name_code ? read_text(assets, file) : NULL;
     if (text)
         vec_push(&assets->texts, text);
-    if (!text || !text_is(name, CONFIG) || !add_edited_config(export, text))
-        export_add_copy(export, arena_format(&export->arena, "hf/%s", name), file, false);
+    const char *output = arena_format(&export->arena, "hf/%s", name);
+    if (text_is(name, CONFIG) && export->source->from->edit_count && !export->source->config &&
+        export->options->hf_assets)
+        export_note(export, "has the config.json of --hf-assets, which has not followed the edits; make sure that it "
+                            "describes the edited model");
+    if (!(text && text_is(name, CONFIG) && add_edited_config(export, text)) && !export_add_edited_file(export, output))
+        export_add_copy(export, output, file, false);
 }
 
 /* A config names a module in its auto_map, as "module.Class" or "repo--module.Class", and code in a relative import. */

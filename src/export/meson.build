@@ -21,6 +21,7 @@ core_sources += files(
   'pytree_like.c',
   'resume.c',
   'safetensors.c',
+  'side_files.c',
   'state_dict.c',
   'targets.c',
   'torch_file.c',

@@ -46,6 +46,12 @@ struct rewriter *export_rewriter(struct export *export, const struct fit *fit, s
 /* Adds a JSON file as Python would write the value. */
 struct export_file *export_add_json(struct export *export, const char *name, struct value value);
 
+/* side_files.c: takes the name in the export of a file that would be copied. If an edit has changed or dropped what the
+ * file holds, it writes the file anew, leaves it out or refuses the export, and returns true. */
+bool export_add_edited_file(struct export *export, const char *name);
+/* For a DCP folder with the source's own items and files: refuses it if one of those would keep an unedited value. */
+void export_check_edited_items(struct export *export);
+
 /* plain_model.c: gives the source as a plain optimizer's job has it: masters for weights, and no `fp32` state. */
 struct plain_form {
     bool has_optimizer, has_trainer_groups, needs_order;

@@ -150,24 +150,13 @@ void plan_state(struct export *export)
 /* Positions mean something only while the groups list just what the saved optimizer had. */
 const char *obstacle_to_optimizer(const struct model *model)
 {
-    const struct model *saved = model->saved;
     if (!model->from->traits.order_known)
         return "it is keyed by position, and the checkpoint does not show the order of one optimizer's parameters; "
                "state.pt is keyed by name";
-    struct members then, now;
-    members_find(saved, &then);
-    members_find(model, &now);
-    bool same = saved->groups.count <= model->groups.count;
-    for (size_t g = 0; same && g < saved->groups.count; g++) {
-        same = members_count(&then, g) == members_count(&now, g);
-        for (size_t i = 0; same && i < members_count(&then, g); i++)
-            same = members_at(&then, g, i)->number == members_at(&now, g, i)->number;
-    }
-    members_free(&then);
-    members_free(&now);
-    return same ? NULL
-                : "it is keyed by position, and the overlay or the view has changed which parameters the groups list; "
-                  "state.pt is keyed by name";
+    return members_are_as_saved(model)
+               ? NULL
+               : "it is keyed by position, and the overlay or the view has changed which parameters the groups list; "
+                 "state.pt is keyed by name";
 }
 
 static int64_t place_in_model(const struct param *param)

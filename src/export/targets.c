@@ -69,7 +69,9 @@ static void add_generators(struct export *export)
         if (!text_matches_any(name, copied) || (*file)->fault ||
             (ranks && text_scan(name, "rng_state_#.pth", &rank) && rank >= ranks))
             continue;
-        export_add_copy(export, arena_format(&export->arena, "resume/%s", name), *file, false);
+        const char *output = arena_format(&export->arena, "resume/%s", name);
+        if (!export_add_edited_file(export, output))
+            export_add_copy(export, output, *file, false);
         export_take(export, arena_format(&export->arena, "extra/%.*s", (int)strcspn(name, "."), name));
     }
 }

@@ -60,10 +60,11 @@ static void check_within_groups(struct export *export)
         if (is_refused || step.is_fresh || !lags(step, shared))
             continue;
         is_refused = true;
-        export_refuse_inexact(export,
-                              "%s is %.0f and %s is %.0f, but DeepSpeed keeps one step for a group, and would be given "
-                              "the highest",
-                              step.entry->path, step.count, shared.entry->path, shared.count);
+        export_refuse_inexact(
+            export,
+            "%s is %.0f and %s is %.0f, but DeepSpeed keeps one step for a group, and would be given "
+            "the highest. Convert for another kind of job, or reset the whole group with `ckptfs edit --reset-state`",
+            step.entry->path, step.count, shared.entry->path, shared.count);
     }
     if (fresh.count)
         export_note(export,

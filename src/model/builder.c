@@ -217,8 +217,8 @@ static void count_entry(struct model *model, const struct entry *entry, size_t s
     const struct param *saved =
         entry->is_master && model->saved != model ? model_param_at(model->saved, entry->number) : NULL;
     bool is_saved_as_master = entry->is_master && (!saved || saved->weight->is_master);
-    model->change_count += entry->changed_ns && !is_saved_as_master ? sign : 0;
-    model->patched_count += entry->origin == ORIGIN_WRITTEN || entry->origin == ORIGIN_PARTIAL ? sign : 0;
+    model->change_count += entry->changed_ns && entry->origin != ORIGIN_EDITED && !is_saved_as_master ? sign : 0;
+    model->patched_count += entry->changed_ns && entry->origin != ORIGIN_PRIMED ? sign : 0;
 }
 
 static void count_param(struct model *model, const struct param *param, size_t sign)

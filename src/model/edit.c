@@ -252,6 +252,7 @@ static const struct entry *weight_from_master(struct builder *builder, const str
     copy->saved_key = master->saved_key;
     copy->shards = master->shards;
     copy->changed_ns = master->changed_ns;
+    copy->change_path = master->change_path;
     copy->is_master = true;
     return copy;
 }

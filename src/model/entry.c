@@ -31,7 +31,7 @@ bool entry_is_called(const struct entry *entry, const char *name)
 
 const char *entry_origin_name(const struct entry *entry)
 {
-    static const char *const names[] = {"saved", "primed", "written", "partial", "missing"};
+    static const char *const names[] = {"saved", "primed", "written", "partial", "missing", "edited"};
     return entry->tensor && tensor_is_damaged(entry->tensor) ? "damaged" : names[entry->origin];
 }
 

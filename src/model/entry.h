@@ -9,7 +9,7 @@
 
 /* The index stores the numbers of these four enums. */
 enum role { ROLE_MODEL, ROLE_STATE, ROLE_EXTRA };
-enum origin { ORIGIN_SAVED, ORIGIN_PRIMED, ORIGIN_WRITTEN, ORIGIN_PARTIAL, ORIGIN_MISSING };
+enum origin { ORIGIN_SAVED, ORIGIN_PRIMED, ORIGIN_WRITTEN, ORIGIN_PARTIAL, ORIGIN_MISSING, ORIGIN_EDITED };
 enum named_by { NAMED_SAVED, NAMED_USER, NAMED_ORDER, NAMED_NONE, NAMED_ARCHITECTURE };
 /* What an extra is about, where a resumed run would differ without it. */
 enum topic { TOPIC_OTHER, TOPIC_SCHEDULER, TOPIC_RNG, TOPIC_DATA_POSITION, TOPIC_LOSS_SCALE, TOPIC_COUNT };
@@ -48,8 +48,9 @@ struct entry {
 
     /* These are set if the overlay has changed it. */
     int64_t changed_ns;
-    int64_t change_number;   /* rises with each entry that the overlay takes in */
-    const char *change_path; /* the path under which the overlay keeps it */
+    int64_t change_number; /* rises with each entry that the overlay takes in */
+    const char
+        *change_path; /* the path under which the overlay keeps it; NULL if it is a surgery's, or sealed by one */
 };
 
 typedef VEC(const struct entry *) entry_list;

@@ -21,6 +21,23 @@ void members_free(struct members *members)
     free(members->starts);
 }
 
+bool members_are_as_saved(const struct model *model)
+{
+    const struct model *saved = model->saved;
+    struct members then, now;
+    members_find(saved, &then);
+    members_find(model, &now);
+    bool same = saved->groups.count <= model->groups.count;
+    for (size_t g = 0; same && g < saved->groups.count; g++) {
+        same = members_count(&then, g) == members_count(&now, g);
+        for (size_t i = 0; same && i < members_count(&then, g); i++)
+            same = members_at(&then, g, i)->number == members_at(&now, g, i)->number;
+    }
+    members_free(&then);
+    members_free(&now);
+    return same;
+}
+
 struct value group_options(const struct model *model, int64_t group)
 {
     return group >= 0 && (size_t)group < model->groups.count ? model->groups.at[group].options : (struct value){0};

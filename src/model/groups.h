@@ -23,6 +23,9 @@ static inline const struct param *members_at(const struct members *members, size
     return members->all.at[members->starts[group] + index];
 }
 
+/* Whether the groups still list just what the saved ones did, so that positions mean what they did. */
+bool members_are_as_saved(const struct model *model);
+
 /* The options of a group; absent for NONE and for a number past the last group. */
 struct value group_options(const struct model *model, int64_t group);
 /* Whether the key is `params` or `param_names`, which list a group's members and are no options. */

@@ -93,7 +93,7 @@ int masters_check_sample(const struct model *model, struct error *err)
     model_each_param (param, model) {
         const struct entry *master = param_state(param, MASTER);
         const struct param *saved = model_param_at(model->saved, param->number);
-        if (master && !master->changed_ns && master_is_comparable(saved))
+        if (master && (!master->changed_ns || master->origin == ORIGIN_EDITED) && master_is_comparable(saved))
             vec_push(&sampling.params, saved);
     }
     sampling.stride = sampling.params.count / MOST_SAMPLED + 1;

@@ -18,5 +18,8 @@ core_sources += files(
   'remake.c',
   'states.c',
   'steps.c',
+  'surgery.c',
+  'surgery_keys.c',
+  'surgery_steps.c',
   'trained_form.c',
 )

@@ -172,7 +172,7 @@ void model_optimized(const struct model *model, param_list *list)
 
 size_t model_overlay_changes(const struct model *model)
 {
-    return model->change_count + model->groups_replaced;
+    return model->change_count + model->groups_replaced + model->from->edit_count;
 }
 
 bool model_has_optimizer(const struct model *model)

@@ -129,7 +129,7 @@ const struct param *model_next_param(const struct model *model, int64_t number);
 void model_entries(const struct model *model, entry_list *list);
 /* Appends the parameters of the optimizer in its order: those of each group, and then those that only have states. */
 void model_optimized(const struct model *model, param_list *list);
-/* How many entries the overlay has changed, and one more if it has replaced the groups. */
+/* How many entries were primed or written, one more if the groups were replaced, and one for each surgery. */
 size_t model_overlay_changes(const struct model *model);
 /* Whether there are states or groups to show. */
 bool model_has_optimizer(const struct model *model);

@@ -277,6 +277,51 @@ int plan_missing(const struct model *model, const struct param *param, const str
     return rc;
 }
 
+/* Whether a target can hold a step of its own for each parameter is for that target to say. */
+static int plan_fresh_state(const struct planner *planner, const struct optimizer_kind *kind, const struct entry *entry,
+                            struct initial_state *state, struct error *err)
+{
+    double initial;
+    memset(state, 0, sizeof *state); /* plans are compared as bytes */
+    snprintf(state->name, sizeof state->name, "%s", entry->state);
+    if (plan_state(planner, kind, optimizer_rule(kind, entry->state), state, err) < 0)
+        return -1;
+    state->inexact = text_is(entry->state, "step") ? NULL : state->inexact;
+    if (state->dtype == entry->tensor->dtype)
+        return 0;
+    cast_to_doubles(&initial, state->value, dtype_part(state->dtype), 1);
+    state->dtype = entry->tensor->dtype;
+    memset(state->value, 0, sizeof state->value);
+    return cast_from_double(state->value, state->dtype, initial)
+               ? 0
+               : fail(err, EINVAL, "%s: is %s, which cannot hold %g", entry->path, dtype_name(state->dtype), initial);
+}
+
+int plan_fresh(const struct model *model, const struct param *param, initial_states *plan, struct error *err)
+{
+    struct evidence evidence = evidence_for(model, param, (struct value){0});
+    struct planner planner = {.model = model, .param = param, .evidence = &evidence};
+    kind_set possible = kinds_of_states(param, false), kinds = possible & kind_bit(model->chosen);
+    kinds = kinds ? kinds : possible & evidence_candidates(&evidence);
+    kinds = kinds ? kinds : kinds_of_states(param, true);
+    for (size_t i = 0; i < param->state_count; i++) {
+        struct initial_state first, other;
+        if (text_is(param->states[i]->state, MASTER))
+            continue;
+        if (!kinds || !param->shape || strlen(param->states[i]->state) >= sizeof first.name)
+            return unknown_optimizer(param, err);
+        for (kind_set rest = kinds; rest; rest &= rest - 1) {
+            if (plan_fresh_state(&planner, &OPTIMIZERS[__builtin_ctzll(rest)], param->states[i],
+                                 rest == kinds ? &first : &other, err) < 0)
+                return -1;
+            if (rest != kinds && memcmp(first.value, other.value, sizeof first.value) != 0)
+                return unknown_optimizer(param, err);
+        }
+        vec_push(plan, first);
+    }
+    return 0;
+}
+
 static const struct entry *missing_entry(struct builder *builder, const struct param *param,
                                          const struct initial_state *state)
 {

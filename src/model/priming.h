@@ -31,6 +31,8 @@ struct asking {
  * taken from the model, and tensors are read only if `iter` is among the states. */
 int plan_missing(const struct model *model, const struct param *param, const struct asking *asked, initial_states *plan,
                  struct error *err);
+/* Appends what a fresh optimizer would hold in each present state but the master, in that state's dtype. */
+int plan_fresh(const struct model *model, const struct param *param, initial_states *plan, struct error *err);
 /* Whether it is a TorchRec table without states, of which nothing shows that it should have any. */
 bool param_may_be_stateless(const struct model *model, const struct param *param);
 /* Whether there are groups, or states of a torch optimizer. */

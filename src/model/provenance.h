@@ -71,5 +71,6 @@ struct provenance {
     VEC(struct saved_optimizer) optimizers;
     VEC(struct flat_key) keys;
     const struct model *remade_from; /* the checkpoint's own model, if this one was remade from it (remake.h) */
+    size_t edit_count;               /* the surgeries (surgery.h) that it has been through */
     const char *adapter_folder;      /* of an adapter that has been merged in, or NULL */
 };

@@ -94,6 +94,11 @@ struct provenance *remake_provenance(struct remake *remake)
     return &remake->parts->from;
 }
 
+struct model_parts *remake_parts(struct remake *remake)
+{
+    return remake->parts;
+}
+
 void remake_set_extra(struct remake *remake, const char *path, struct value value)
 {
     struct entry *found = NULL;
@@ -305,6 +310,10 @@ int remake_add(struct remake *remake, const struct recipe *recipe, struct error 
         return -1;
     if (!recipe->only_weight && !remake->options.no_optimizer)
         take_place(param, recipe);
+    if (text_is(param->fqn, first->fqn)) {
+        param->former_fqn = first->former_fqn;
+        param->former_optim_fqn = first->former_optim_fqn;
+    }
     param->extra_state = first->extra_state;
     param->cut = recipe->make ? param->cut : first->cut;
     if (model_param_at(remake->base, first->number) == first && !recipe->tied_to)

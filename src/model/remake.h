@@ -40,6 +40,8 @@ struct arena *remake_arena(struct remake *remake) NEVER_NULL;
 struct pickle *remake_heap(struct remake *remake) NEVER_NULL;
 /* That of the result, which starts as a copy of the base's. */
 struct provenance *remake_provenance(struct remake *remake) NEVER_NULL;
+/* All that the result is put together from. The extras and the groups may be changed here just before the end. */
+struct model_parts *remake_parts(struct remake *remake) NEVER_NULL;
 /* Appends a parameter. Fails if its name is taken, or if its sources differ in their states or groups. */
 int remake_add(struct remake *remake, const struct recipe *recipe, struct error *err);
 /* Appends a weight that the base does not have, and that is not trained. */

@@ -1,13 +1,10 @@
 #include "overlay/change.h"
 
-#include <unistd.h>
-
 #include "base/checked.h"
 #include "codec/pickle_build.h"
 #include "codec/pickle_json.h"
 #include "model/groups.h"
 #include "overlay/store.h"
-#include "store/disk.h"
 #include "tensor/cast.h"
 #include "tensor/derive.h"
 
@@ -35,16 +32,10 @@ static int write_data(struct overlay *overlay, const struct region *value, int64
         return -1;
     char *block = xmalloc(BLOCK_BYTES);
     int rc = check_padding(value, count, block, err);
-    for (uint64_t at = 0, end = (uint64_t)count * dtype_size(value->dtype); rc == 0 && at < end; at += BLOCK_BYTES) {
-        size_t length = min_u64(BLOCK_BYTES, end - at);
-        rc = region_read(value, value->dtype, at, length, block, err) < 0
-                 ? -1
-                 : disk_write(file->fd, block, length, (int64_t)at, overlay->data_folder, err);
-    }
     free(block);
-    if (rc == 0 && fsync(file->fd) < 0)
-        rc = fail_errno(err, "cannot write %s", overlay->data_folder);
-    return rc < 0 ? -1 : disk_sync(overlay->data_folder, err);
+    return rc < 0 || data_write(overlay, file, value, (uint64_t)count * dtype_size(value->dtype), 0, err) < 0
+               ? -1
+               : data_sync(overlay, file, err);
 }
 
 /* A master refers to the saved weight, and so takes no disk; only a weight that has been written is copied. */
@@ -90,7 +81,7 @@ static int prime_state(struct primer *primer, const struct param *param, const s
                             .base = state->is_master ? BASE_WEIGHT : BASE_CONSTANT};
     memcpy(change.constant, state->value, sizeof change.constant);
     rows_add_change(primer->overlay, path, &change);
-    if (state->is_master && param->weight && param->weight->changed_ns)
+    if (state->is_master && param->weight && param->weight->change_path)
         return copy_written_weight(primer->overlay, param->weight, path, state->dtype, err);
     return 0;
 }
@@ -196,8 +187,7 @@ int change_prime(struct overlay *overlay, struct priming *priming, struct error 
     return overlay_end(overlay, prime_all(&primer, priming, err), err);
 }
 
-/* Gives the value in the dtype of the part. A number of any type may go to a 0-dim tensor. */
-static int convert(const struct region *part, struct tensor *value, struct arena *arena, struct region *converted,
+int change_convert(const struct region *part, struct tensor *value, struct arena *arena, struct region *converted,
                    struct error *err)
 {
     struct shape wanted = region_shape(part);
@@ -241,7 +231,7 @@ static int store_patch(struct overlay *overlay, const char *path, const struct r
                                 .is_number = entry->is_number,
                                 .base = BASE_SAVED};
     path = entry->change_path ? entry->change_path : entry->path;
-    if (entry->stored)
+    if (model_find(overlay->current->saved, entry->path))
         rows_add_change(overlay, path, &over_saved);
     else if (prime_param(&primer, entry->fqn, err) < 0)
         return -1;
@@ -255,7 +245,7 @@ int change_write(struct overlay *overlay, const char *path, const struct region 
     struct arena arena = {0};
     struct region converted;
     struct data_file file = {0};
-    bool is_stored = convert(part, value, &arena, &converted, err) == 0 &&
+    bool is_stored = change_convert(part, value, &arena, &converted, err) == 0 &&
                      write_data(overlay, &converted, region_real_count(part), &file, err) == 0 &&
                      overlay_begin(overlay, err) == 0 &&
                      overlay_end(overlay, store_patch(overlay, path, part, file.name, err), err) == 0;
@@ -304,7 +294,7 @@ static int check_members(const struct model *model, const json_t *group, size_t 
     return 0;
 }
 
-static int check_groups(const struct model *model, json_t *groups, struct error *err)
+int change_check_groups(const struct model *model, json_t *groups, struct error *err)
 {
     struct map seen = {0};
     json_t *before = groups_to_json(model);
@@ -323,7 +313,7 @@ int change_groups(struct overlay *overlay, json_t *groups, struct error *err)
 {
     if (overlay_begin(overlay, err) < 0)
         return -1;
-    int rc = groups ? check_groups(overlay->current, groups, err) : 0;
+    int rc = groups ? change_check_groups(overlay->current, groups, err) : 0;
     rows_set_groups(overlay, groups);
     return overlay_end(overlay, rc, err);
 }
@@ -337,6 +327,13 @@ int change_revert(struct overlay *overlay, const strings *paths, struct error *e
         const struct entry *entry = model_find(overlay->current, *path);
         entry =
             entry && entry->is_master ? param_state(model_param_at(overlay->current, entry->number), MASTER) : entry;
+        if (entry && entry->changed_ns && !entry->change_path) {
+            map_free(&dropped);
+            return overlay_end(
+                overlay,
+                fail(err, EACCES, "%s: is part of an edit; `ckptfs revert --last` undoes the last one", entry->path),
+                err);
+        }
         if (!entry || !entry->change_path)
             continue;
         map_put(&dropped, entry->change_path, entry);

@@ -23,7 +23,14 @@ int change_prime(struct overlay *overlay, struct priming *priming, struct error 
 int change_write(struct overlay *overlay, const char *path, const struct region *part, struct tensor *value,
                  struct error *err);
 
-/* Replaces the groups. NULL brings back the saved ones. */
+/* Gives a value in the dtype of the part that it is to replace. A number of any type may go to a 0-dim tensor. */
+int change_convert(const struct region *part, struct tensor *value, struct arena *arena, struct region *converted,
+                   struct error *err);
+
+/* Fails unless the JSON can be the model's groups. It makes an integer a real again where the option was one. */
+int change_check_groups(const struct model *model, json_t *groups, struct error *err);
+/* Replaces the groups. NULL brings back the saved ones, as the edits have left them. */
 int change_groups(struct overlay *overlay, json_t *groups, struct error *err);
-/* Drops what was primed or written at these paths. Returns how many changes that was. */
+/* Drops what was primed or written at these paths. Returns how many changes that was. Fails for what an edit has
+ * made or rests on. */
 int change_revert(struct overlay *overlay, const strings *paths, struct error *err);

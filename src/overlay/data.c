@@ -11,6 +11,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "base/checked.h"
 #include "overlay/store.h"
 #include "store/disk.h"
 
@@ -76,6 +77,27 @@ int data_create(struct overlay *overlay, struct data_file *file, struct error *e
         if (err->code != ENOENT || tries == MOST_TRIES)
             return -1;
     return 0;
+}
+
+int data_write(struct overlay *overlay, const struct data_file *file, const struct region *value, uint64_t bytes,
+               uint64_t offset, struct error *err)
+{
+    char *block = xmalloc(MiB);
+    int rc = 0;
+    for (uint64_t at = 0; rc == 0 && at < bytes; at += MiB) {
+        size_t length = min_u64(MiB, bytes - at);
+        rc = region_read(value, value->dtype, at, length, block, err) < 0
+                 ? -1
+                 : disk_write(file->fd, block, length, (int64_t)(offset + at), overlay->data_folder, err);
+    }
+    free(block);
+    return rc;
+}
+
+int data_sync(struct overlay *overlay, const struct data_file *file, struct error *err)
+{
+    return fsync(file->fd) < 0 ? fail_errno(err, "cannot write %s", overlay->data_folder)
+                               : disk_sync(overlay->data_folder, err);
 }
 
 static void unlink_in(const char *folder, const char *inner, const char *name)

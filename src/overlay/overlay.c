@@ -22,11 +22,11 @@ static const char SCHEMA[] =
 
 static const char COUNT_CONTENTS[] = "SELECT (SELECT count(*) FROM changes) + (SELECT count(groups) FROM overlay)";
 static const char HAS_CONTENTS[] =
-    "SELECT EXISTS (SELECT 1 FROM changes) OR EXISTS (SELECT 1 FROM overlay WHERE groups IS NOT NULL)";
+    "SELECT EXISTS (SELECT 1 FROM changes) OR EXISTS (SELECT 1 FROM overlay WHERE groups IS NOT NULL)"
+    "  OR (SELECT user_version FROM pragma_user_version) > 1";
 static const char REMEDY[] = "--no-overlay reads the checkpoint as saved, and `ckptfs revert` drops the overlay";
 
-/* 1 if it has tables, 0 if it is still blank. */
-static int check_version(struct database *db, struct error *err)
+int overlay_check_version(struct database *db, struct error *err)
 {
     int64_t version = database_number(db, "PRAGMA user_version");
     if (database_check(db, err) < 0)
@@ -109,7 +109,7 @@ static void publish(struct overlay *overlay, const struct model *model)
 static int reload(struct overlay *overlay, struct error *err)
 {
     overlay->stale = true;
-    int filled = overlay->db.handle ? check_version(&overlay->db, err) : 0;
+    int filled = overlay->db.handle ? overlay_check_version(&overlay->db, err) : 0;
     if (filled < 0 || (filled && check_identity(overlay, err) < 0))
         return -1;
     const struct model *model = filled ? rows_apply_all(overlay, err) : model_hold(overlay->base);
@@ -173,7 +173,7 @@ static const struct model *with_missing_states(const struct model *saved, const 
 static void forget_transaction(struct overlay *overlay)
 {
     overlay->touched.count = overlay->dropped.count = 0;
-    overlay->touched_groups = false;
+    overlay->touched_groups = overlay->touched_edits = false;
     arena_free(&overlay->arena);
 }
 
@@ -229,7 +229,7 @@ void overlay_free(struct overlay *overlay)
 static int empty_tables(struct database *db)
 {
     database_script(db, "BEGIN EXCLUSIVE");
-    int count = (int)database_number(db, COUNT_CONTENTS);
+    int count = (int)(database_number(db, COUNT_CONTENTS) + edits_drop_table(db));
     database_script(db, "DELETE FROM changes; DELETE FROM patches");
     database_run(db, "UPDATE overlay SET groups = NULL, changed_ns = max(changed_ns + 1, ?)", "i", wall_clock_ns());
     database_script(db, "COMMIT");
@@ -244,7 +244,7 @@ int overlay_discard(const struct place *place, struct error *err)
         return 0;
     struct database db;
     char *path = xformat("%s/overlay.sqlite", place->overlay), *journal = xformat("%s-journal", path);
-    int filled = database_open(&db, path, SQLITE_OPEN_READWRITE, err) < 0 ? -1 : check_version(&db, err);
+    int filled = database_open(&db, path, SQLITE_OPEN_READWRITE, err) < 0 ? -1 : overlay_check_version(&db, err);
     int rc = filled < 0 && err->code == EPROTO ? -1 : filled > 0 ? empty_tables(&db) : 0;
     database_script(&db, "BEGIN EXCLUSIVE");
     bool is_sound = filled > 0 && !db.failure;
@@ -344,7 +344,7 @@ static int begin_locked(struct overlay *overlay, struct error *err)
     if (moved < 0)
         return -1;
     int64_t version = database_number(db, "PRAGMA data_version");
-    int filled = database_check(db, err) < 0 ? -1 : check_version(db, err);
+    int filled = database_check(db, err) < 0 ? -1 : overlay_check_version(db, err);
     if (filled < 0 || ((moved || overlay->stale || version != overlay->data_version) && reload(overlay, err) < 0))
         return -1;
     overlay->data_version = version;
@@ -372,7 +372,9 @@ int overlay_begin(struct overlay *overlay, struct error *err)
 /* What cannot be read back must not be committed, so the new model is made first. */
 static int commit(struct overlay *overlay, struct error *err)
 {
-    const struct model *next = database_check(&overlay->db, err) < 0 ? NULL : rows_apply_touched(overlay, err);
+    const struct model *next = database_check(&overlay->db, err) < 0 ? NULL
+                               : overlay->touched_edits              ? rows_apply_all(overlay, err)
+                                                                     : rows_apply_touched(overlay, err);
     if (!next)
         return -1;
     database_script(&overlay->db, "COMMIT");

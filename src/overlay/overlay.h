@@ -1,12 +1,12 @@
-/* The overlay holds what was primed or written. It is the user's data, kept apart from the checkpoint in a folder of
- * its own: overlay.sqlite, and a file under data/ for each written value. Many processes may share one.
- * All of this is safe from any thread. */
+/* The overlay holds what was primed, written or edited. It is the user's data, kept apart from the checkpoint in a
+ * folder of its own: overlay.sqlite, and a file under data/ for each written value. Many processes may share one. All
+ * of this is safe from any thread. */
 #pragma once
 
 #include "index/index.h"
 
-/* Every later build must open every earlier version. */
-#define OVERLAY_VERSION 1
+/* Every later build must open every earlier version. An overlay stays of version 1 while it has no edit. */
+#define OVERLAY_VERSION 2
 
 struct overlay_options {
     bool ignored; /* --no-overlay */

@@ -10,7 +10,7 @@ static const char *const BASE_NAMES[] = {
     "SELECT path, fqn, state, dtype, shape, base, constant, is_number, changed_ns, rowid FROM changes"
 enum { PATH, FQN, STATE, DTYPE, SHAPE, BASE, CONSTANT, IS_NUMBER, CHANGED_NS, NUMBER };
 
-static int refuse_row(const struct database *db, const char *path, struct error *err)
+int rows_refuse(const struct database *db, const char *path, struct error *err)
 {
     return fail(err, EIO,
                 "%s: its record of %s does not fit the checkpoint; `ckptfs revert` drops the overlay, and --no-overlay "
@@ -64,12 +64,13 @@ static int apply_row(struct overlay *overlay, struct editor *editor, sqlite3_stm
 {
     struct change change;
     struct arena arena = {0};
-    struct edit edit = {.kind = EDIT_SET, .path = column_text(row, PATH), .change = &change};
-    bool fits = read_change(row, &change) && read_patches(overlay, edit.path, &change, &arena) &&
+    const char *path = column_text(row, PATH);
+    struct edit edit = {.kind = EDIT_SET, .path = path ? path + strspn(path, "0123456789:") : NULL, .change = &change};
+    bool fits = read_change(row, &change) && read_patches(overlay, path, &change, &arena) &&
                 editor_apply(editor, &edit, err) == 0;
     vec_free(&change.patches);
     arena_free(&arena);
-    return fits ? 0 : refuse_row(&overlay->db, edit.path, err);
+    return fits ? 0 : rows_refuse(&overlay->db, edit.path, err);
 }
 
 /* Returns how many rows there were. */
@@ -85,17 +86,22 @@ static int64_t apply_rows(struct overlay *overlay, struct editor *editor, sqlite
     return count;
 }
 
+static int apply_groups_text(struct overlay *overlay, struct editor *editor, const char *text, struct error *err)
+{
+    json_t *groups = json_from_text(text);
+    bool fits = (!text || json_is_array(groups)) &&
+                editor_apply(editor, &(struct edit){.kind = EDIT_GROUPS, .groups = groups}, err) == 0;
+    json_decref(groups);
+    return fits ? 0 : rows_refuse(&overlay->db, "param_groups.json", err);
+}
+
 static int apply_groups(struct overlay *overlay, struct editor *editor, bool even_if_saved, struct error *err)
 {
     sqlite3_stmt *row = database_query(&overlay->db, "SELECT groups FROM overlay", "");
     const char *text = database_next(&overlay->db, row) ? column_text(row, 0) : NULL;
-    json_t *groups = json_from_text(text);
-    bool fits = !text || json_is_array(groups);
-    if (fits && (text || even_if_saved))
-        fits = editor_apply(editor, &(struct edit){.kind = EDIT_GROUPS, .groups = groups}, err) == 0;
-    json_decref(groups);
+    int rc = text || even_if_saved ? apply_groups_text(overlay, editor, text, err) : 0;
     sqlite3_reset(row);
-    return fits ? 0 : refuse_row(&overlay->db, "param_groups.json", err);
+    return rc;
 }
 
 static const struct model *finish(struct overlay *overlay, struct editor *editor, bool failed, struct error *err)
@@ -107,13 +113,28 @@ static const struct model *finish(struct overlay *overlay, struct editor *editor
     return NULL;
 }
 
+const struct model *rows_apply_sealed(struct overlay *overlay, const struct model *model, int64_t edit,
+                                      const char *groups, struct error *err)
+{
+    static const char sealed[] = SELECT_CHANGES " WHERE path GLOB ? || ':*' ORDER BY rowid";
+    struct editor *editor = editor_begin(model, NULL);
+    bool failed = (groups && apply_groups_text(overlay, editor, groups, err) < 0) ||
+                  apply_rows(overlay, editor, database_query(&overlay->db, sealed, "i", edit), err) < 0;
+    return finish(overlay, editor, failed, err);
+}
+
 const struct model *rows_apply_all(struct overlay *overlay, struct error *err)
 {
-    struct editor *editor = editor_begin(overlay->base, NULL);
-    bool failed =
-        apply_groups(overlay, editor, false, err) < 0 ||
-        apply_rows(overlay, editor, database_query(&overlay->db, SELECT_CHANGES " ORDER BY rowid", ""), err) < 0;
-    return finish(overlay, editor, failed, err);
+    static const char unsealed[] = SELECT_CHANGES " WHERE coalesce(path, '') NOT GLOB '[0-9]*' ORDER BY rowid";
+    const struct model *edited = edits_apply_all(overlay, err);
+    if (!edited)
+        return NULL;
+    struct editor *editor = editor_begin(edited, NULL);
+    bool failed = apply_groups(overlay, editor, false, err) < 0 ||
+                  apply_rows(overlay, editor, database_query(&overlay->db, unsealed, ""), err) < 0;
+    const struct model *model = finish(overlay, editor, failed, err);
+    model_drop(edited);
+    return model;
 }
 
 static int apply_path(struct overlay *overlay, struct editor *editor, const char *path, struct error *err)
@@ -197,5 +218,20 @@ void rows_set_groups(struct overlay *overlay, const json_t *groups)
     json_write(&text, groups);
     database_run(&overlay->db, "UPDATE overlay SET groups = ?", "s", groups ? buffer_text(&text) : NULL);
     buffer_free(&text);
+    rows_set_groups_time(&overlay->db, overlay->now);
     overlay->touched_groups = true;
+}
+
+/* An older release passes over this table, so the time counts only beside the text that it was recorded for. */
+void rows_set_groups_time(struct database *db, int64_t changed_ns)
+{
+    database_script(db, "CREATE TABLE IF NOT EXISTS groups_time(groups TEXT, changed_ns INT); DELETE FROM groups_time");
+    database_run(db, "INSERT INTO groups_time SELECT groups, ? FROM overlay", "i", changed_ns);
+}
+
+int64_t rows_groups_time(struct database *db)
+{
+    return database_number(db, "SELECT count(*) FROM sqlite_master WHERE name = 'groups_time'")
+               ? database_number(db, "SELECT changed_ns FROM groups_time WHERE groups = (SELECT groups FROM overlay)")
+               : 0;
 }

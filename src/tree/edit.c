@@ -2,6 +2,7 @@
 
 #include "overlay/change.h"
 #include "store/disk.h"
+#include "surgery/plan.h"
 #include "tensor/derive.h"
 
 static int check_view(const struct node *node, struct error *err)
@@ -135,6 +136,10 @@ static int commit_groups(const struct node *node, struct window window, struct e
                          ? NULL
                          : json_parse(buffer_text(&text), text.length, window.file->name, err);
     int rc = groups ? change_groups(overlay_of(node), groups, err) : -1;
+    const struct model *model = overlay_model(overlay_of(node));
+    if (rc == 0 && written_rate_warning(model))
+        node_note(node, "param_groups.json", written_rate_warning(model));
+    model_drop(model);
     json_decref(groups);
     buffer_free(&text);
     return rc;
