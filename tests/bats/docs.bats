@@ -32,6 +32,11 @@ blocks() {
 	mkdir run
 	ln -s "$CKPT" run/step-1
 	ln -s "$LATER" run/step-2
+	export RUN=steps BASE=base ADAPTER=$FIXTURES/safetensors-peft-trainer/ckpt
+	mkdir steps
+	for step in 1 2 3; do cp -r "$FSDP/ckpt" "steps/$step"; done
+	forge 'safetensors("base/model.safetensors", {f"model.layers.{layer}.self_attn.{name}_proj.weight": T([rows, 8])
+        for layer in range(2) for name, rows in (("q", 8), ("v", 4))})'
 	blocks sh "$ROOT/docs/recipes.md" >recipes.sh
 	blocks sh "$ROOT/docs/state.md" >>recipes.sh
 	exits 0 bash -eu recipes.sh

@@ -2,7 +2,7 @@
 
 docs/performance.md describes the method.
 
-The checkpoints take 25 GB, and are kept beside the Python environments.
+The checkpoints take 31 GB, and are kept beside the Python environments.
 Exit status: 0; 1 if a target was missed; 2 if something failed or gave a wrong output.
 """
 

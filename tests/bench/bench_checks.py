@@ -95,6 +95,23 @@ def master_weights(source, out):
     same_tensors(source, tensors)
 
 
+def merged_weights(source, out):
+    tensors = {f"model/{name}": x for name, x in safetensors.torch.load_file(out / "model.safetensors").items()}
+    same_paths(tensors, [path for path in source.truth if path.startswith("model/")])
+    return tensors
+
+
+def exact_mean(source, out):
+    same_tensors(source, merged_weights(source, out))
+
+
+def rough_mean(source, out):
+    """For the peer, which adds in float32."""
+    for path, tensor in merged_weights(source, out).items():
+        rms = tensor.double().square().mean().sqrt().item()
+        require(math.isclose(rms, source.truth[path]["rms"], rel_tol=1e-6), f"{path} is not the mean")
+
+
 def universal(source, out):
     zero = out / (out / "latest_universal").read_text().strip() / "zero"
     for path in source.truth:

@@ -117,6 +117,25 @@ def save_run(width, steps):
         Path("truth.json").write_text(json.dumps(accident))
 
 
+def save_three_steps(width):
+    """A run whose checkpoints hold weights alone. The truth is their mean."""
+    with torch.device("meta"):
+        model = fully_shard(Model(width), mesh=init_device_mesh("cpu", (WORLD_SIZE,)))
+    weights, steps = model.to_empty(device="cpu").state_dict(), (100, 200, 300)
+
+    def at_step(name, step):
+        torch.manual_seed((step + list(weights).index(name)) * WORLD_SIZE + dist.get_rank())
+        weights[name].to_local().uniform_(-1, 1)
+        return weights[name]
+
+    def mean(name):
+        return (sum(at_step(name, step).double() for step in steps) / len(steps)).float().full_tensor()
+
+    for step in steps:
+        dcp.save({"model": {name: at_step(name, step) for name in weights}}, checkpoint_id=f"ckpt/step-{step}")
+    write_truth((f"model/{name}", mean(name)) for name in weights)
+
+
 def stepped_engine(stage):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
     import deepspeed
@@ -207,6 +226,7 @@ INPUTS = {
     "bfloat16": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 1448, 0, torch.bfloat16),
     "tenth-of-bytes": partial(cases.run_ranks, WORLD_SIZE, save_fsdp, 324, 0, torch.float32),
     "run": partial(cases.run_ranks, WORLD_SIZE, save_run, 512, 6),
+    "three-steps": partial(cases.run_ranks, WORLD_SIZE, save_three_steps, 1792),
     "titan": partial(cases.run_ranks, WORLD_SIZE, bench_titan.save, write_truth),
     "zero3": partial(cases.run_ranks, WORLD_SIZE, save_zero, 3),
     "zero2-one-rank": partial(cases.run_ranks, 1, save_zero, 2),

@@ -63,6 +63,27 @@ def load_and_reduce(checkpoint, out):
     return work
 
 
+def load_and_average(run, out):
+    import safetensors.torch
+    import torch.distributed.checkpoint as dcp
+
+    def work():
+        # The cheap way: in float32 and in place, with one spare state dict for all the later steps.
+        first, *others = sorted(Path(run).iterdir())
+        total, state = empty_like_saved(first), empty_like_saved(first)
+        dcp.load(total, checkpoint_id=first)
+        for step in others:
+            dcp.load(state, checkpoint_id=step)
+            for key, tensor in state.items():
+                total[key] += tensor
+        mean = {key.removeprefix("model."): tensor.div_(1 + len(others)) for key, tensor in total.items()}
+        Path(out).mkdir()
+        safetensors.torch.save_file(mean, Path(out, "model.safetensors"))
+        return total, state
+
+    return work
+
+
 def dcp_to_torch_save(checkpoint, out):
     from torch.distributed.checkpoint import format_utils
 

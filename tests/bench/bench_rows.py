@@ -112,6 +112,16 @@ def loading():
     yield Row("reader-safetensors", work, "safetensors", ours, "load_file, copy_", peer, 1, bounded)
 
 
+def merges():
+    """Each input is opened by itself, so a mean of one checkpoint 30 times over costs what one of 30 would."""
+    ours, peer = runs.merge("--last", "3"), runs.python_peer("load_and_average", checks.rough_mean)
+    work = "mean of three checkpoints"
+    yield Row("merge", work, "three-steps", ours, "dcp.load, save_file", peer, 4, bounded, without_imports=True)
+    many, few = runs.merge(copies=30), runs.merge(copies=3)
+    work = "mean of 30 checkpoints"
+    yield Row("merge-30", work, "tenth-of-bytes", many, "itself on 3", few, 1 / 11, lambda peak: peak + 27 * 2 * MIB)
+
+
 def indexing():
     peer = runs.python_peer("read_metadata", checks.piece_count)
     for name, work, ours, *targets in (
@@ -166,6 +176,7 @@ ROWS = [
     *widening(),
     *zero3(),
     *conversions(),
+    *merges(),
     Row(
         "mapped",
         "export torchtitan as Hugging Face",

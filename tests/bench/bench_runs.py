@@ -149,6 +149,15 @@ def convert(template):
     return contender
 
 
+def merge(*options, copies=1):
+    def contender(run):
+        sample = timed(run, run.ckptfs("merge", *[run.source.path] * copies, *options, "-o", run.out))
+        run.check(checks.exact_mean)
+        return sample
+
+    return contender
+
+
 def with_program(contender, program):
     """The same work, done by another build of ckptfs."""
     return lambda run: contender(replace(run, program=program))

@@ -19,6 +19,12 @@ def lora(seed):
     return peft.get_peft_model(model, config)
 
 
+def lora_with_head(seed):
+    torch.manual_seed(seed)
+    options = {"target_modules": ["q_proj", "v_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}
+    return peft.get_peft_model(base(), peft.LoraConfig(r=3, lora_alpha=5, use_rslora=True, **options))
+
+
 def mixtral(seed):
     torch.manual_seed(seed)
     config = transformers.MixtralConfig(
