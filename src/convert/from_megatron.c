@@ -99,9 +99,8 @@ const struct model *from_megatron(const struct model *source, const struct model
 /* Transformer Engine saves a tensor without elements where Megatron's own layers save None. */
 static bool is_empty_module_state(const struct entry *extra)
 {
-    return strstr(extra->path, "._extra_state") &&
-           (extra->tensor ? !shape_count(&extra->tensor->shape)
-                          : value_length(extra->value) == 1 && !value_is_set(value_at(extra->value, 0)));
+    return extra->tensor ? !shape_count(&extra->tensor->shape)
+                         : value_length(extra->value) == 1 && !value_is_set(value_at(extra->value, 0));
 }
 
 void megatron_forgive(const struct model *source, struct report *report)
@@ -112,8 +111,11 @@ void megatron_forgive(const struct model *source, struct report *report)
     struct value args = megatron_args(source);
     for (size_t i = 0; i < source->extras.count; i++) {
         const struct entry *extra = model_extra_at(source, (int64_t)i);
-        if (extra && (is_empty_module_state(extra) || (text_matches_any(extra->path, of_layout) && !extra->topic &&
-                                                       !strstr(extra->path, "._extra_state"))))
+        if (!extra)
+            continue;
+        bool is_copy = !extra->topic || extra->topic == TOPIC_SCHEDULER; /* The reader shows that at the top too. */
+        if (strstr(extra->path, "._extra_state") ? is_empty_module_state(extra)
+                                                 : is_copy && text_matches_any(extra->path, of_layout))
             report_taken(report, extra);
     }
     if (option_is_on(args, "fp16") && !option_is_on(args, "loss_scale"))

@@ -89,6 +89,23 @@ static void plan_to_hf(struct export *export)
     plan_hf(export);
 }
 
+/* Ids get their names from a config.json only if it says which release wrote it. One made from arguments does not. */
+static void add_names(struct export *export)
+{
+    struct buffer text = {0};
+    param_list trained = {0};
+    bool has_names = true;
+    model_optimized(export->model, &trained);
+    vec_each (param, &trained) {
+        buffer_printf(&text, "%s\n", (*param)->fqn);
+        has_names &= !fqn_is_id((*param)->fqn);
+    }
+    if (has_names && !value_is_set(value_get(export_config(export), "transformers_version")))
+        export_add_text(export, "resume/ckptfs.names", buffer_text(&text));
+    buffer_free(&text);
+    vec_free(&trained);
+}
+
 static void plan_to_trainer(struct export *export)
 {
     struct plain_form form = {
@@ -96,6 +113,7 @@ static void plan_to_trainer(struct export *export)
     export_switch_to(export, plain_model(export, form), 0);
     plan_hf(export);
     export_add_value(export, "resume/optimizer.pt", optimizer_value(export, true), UNPICKLER_OF_OPTIMIZER);
+    add_names(export);
     add_trainer_files(export);
 }
 
