@@ -75,6 +75,13 @@ int64_t batch_of(const struct model *model)
     return max_i64(batch ? batch : batch_of_trainer(model), 0);
 }
 
+double clip_of(const struct model *model)
+{
+    double of_trainer = number_or(attributes_of(model, "training_args"), "max_grad_norm", NAN);
+    return number_or(megatron_args(model), "clip_grad",
+                     number_or(attributes_of(model, "ds_config"), "gradient_clipping", of_trainer));
+}
+
 double peak_of(struct value options)
 {
     bool is_megatrons = group_has_option(options, "wd_mult");

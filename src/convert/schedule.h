@@ -20,6 +20,8 @@ struct cursor megatron_scheduler(const struct model *model);
 
 /* The samples of one step on all ranks, or 0 if nothing records that. */
 int64_t batch_of(const struct model *model);
+/* The norm to which the gradient is clipped, 0 if it is not, and NaN if nothing records that. */
+double clip_of(const struct model *model);
 /* The rate that a group's schedule multiplies, or 0 if the group does not say. */
 double peak_of(struct value options);
 struct schedule schedule_of(const struct model *model);

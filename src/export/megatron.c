@@ -343,7 +343,8 @@ static void choose_layout(struct megatron_writer *writer)
 {
     struct pickle *heap = writer->heap;
     struct value given = writer->given, yes = value_new_bool(heap, true), no = value_new_bool(heap, false);
-    const char *format = value_string(value_get(given, "ckpt_format"));
+    const char *format = value_string(value_get(given, "ckpt_format")),
+               *optimizer = value_string(value_get(given, "optimizer"));
     bool has_fsdp = option_is_on(given, "use_megatron_fsdp") || option_is_on(given, "use_torch_fsdp2");
     writer->is_distributed =
         !writer->template || !value_length(given) || option_is_on(given, "use_distributed_optimizer");
@@ -355,6 +356,12 @@ static void choose_layout(struct megatron_writer *writer)
         value_kind(value_get(given, "dist_ckpt_optim_fully_reshardable")) == VALUE_ABSENT)
         report_refusal(writer->report, "the template's Megatron is too old to load an optimizer's state as whole "
                                        "tensors; --to megatron writes for release 0.15 and later");
+    if (writer->has_optimizer && optimizer && !text_is(optimizer, "adam"))
+        report_refusal(writer->report, "the new job's optimizer is %s, and only Adam's state can be written",
+                       optimizer);
+    if (writer->has_optimizer && option_is_on(given, "use_precision_aware_optimizer"))
+        report_inexact(writer->report, "the new job's precision-aware optimizer may take its masters as 16-bit "
+                                       "remainders, and they are written as float32");
     if (writer->has_optimizer && writer->is_distributed)
         megatron_need(writer, "use_distributed_optimizer", yes);
     if (format && !text_is(format, "torch_dist"))

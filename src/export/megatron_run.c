@@ -18,6 +18,7 @@ struct run {
     struct value options; /* of the source's group that has the layers' matrices */
     double peak, lowest, decay;
     int64_t step, batch;
+    bool has_odd_member;    /* One has been reported. The others would mostly say the same. */
     struct value groups[2]; /* the dense ones, and those of the experts that are spread over ranks */
 };
 
@@ -27,8 +28,10 @@ static bool is_expert(const struct megatron_weight *weight)
 }
 
 /* Megatron does not decay a layer's vectors. A stack of them has one more axis. */
-static bool is_decayed(const struct megatron_weight *weight)
+static bool is_decayed(const struct run *run, const struct megatron_weight *weight)
 {
+    if (text_matches_any(weight->key, (const char *const[]){"*.[qk]_layernorm.*", NULL}))
+        return option_is_on(run->writer->given, "apply_wd_to_qk_layernorm");
     return !text_has_suffix(weight->key, "bias") && !strstr(text_last(weight->key, '.'), "norm") &&
            !text_has_suffix(weight->key, "norm.weight");
 }
@@ -45,7 +48,7 @@ static void find_options(struct run *run)
     struct value saved = megatron_scheduler(writer->source).value;
     run->options = group_options(writer->source, 0);
     vec_each (weight, &writer->weights)
-        if (weight->source->group != NONE && strstr(weight->key, "layers.") && is_decayed(weight))
+        if (weight->source->group != NONE && strstr(weight->key, "layers.") && is_decayed(run, weight))
             run->options = source_options(run, weight);
     double rate = number_or(run->options, "lr", 0), peak = number_or(saved, "max_lr", peak_of(run->options));
     run->peak = peak ? peak : number_or(writer->given, "lr", rate);
@@ -82,8 +85,9 @@ static struct value job_group(const struct run *run, const struct megatron_weigh
     struct megatron_writer *writer = run->writer;
     struct pickle *heap = writer->heap;
     struct value group = weight->pattern ? group_options(writer->pattern, weight->pattern->group) : (struct value){0};
-    if (!group_has_option(group, "wd_mult")) {
-        group = with_number(heap, value_new_dict(heap, NULL, 0), "wd_mult", is_decayed(weight));
+    bool is_shown = group_has_option(group, "wd_mult");
+    if (!is_shown) {
+        group = with_number(heap, value_new_dict(heap, NULL, 0), "wd_mult", is_decayed(run, weight));
         group = with_number(heap, group, "lr_mult", 1);
         group = dict_with(heap, group, "is_decoupled_lr", value_new_bool(heap, false));
         group = dict_with(heap, group, "default_config", value_new_bool(heap, true));
@@ -91,15 +95,15 @@ static struct value job_group(const struct run *run, const struct megatron_weigh
     double usual = writer->pattern ? number_or(megatron_scheduler(writer->pattern).value, "max_lr", NAN) : NAN;
     if (isnan(usual) || number_or(group, "max_lr", usual) == usual)
         group = with_number(heap, with_number(heap, group, "max_lr", run->peak), "min_lr", run->lowest);
-    if (!writer->template)
-        group = dict_with(
-            heap, group, "is_expert_parallel",
-            value_new_bool(heap, is_expert(weight) && number_or(writer->given, "expert_model_parallel_size", 1) > 1));
+    if (!writer->template || !is_shown) {
+        bool is_spread = is_expert(weight) && number_or(writer->given, "expert_model_parallel_size", 1) > 1;
+        group = dict_with(heap, group, "is_expert_parallel", value_new_bool(heap, is_spread));
+        group = dict_with(heap, group, "bias_correction", value_new_bool(heap, true));
+    }
     return dict_with(heap, dict_with(heap, group, "params", (struct value){0}), "param_names", (struct value){0});
 }
 
-/* Returns false once it has reported something, since the other weights would mostly say the same. */
-static bool check_member(const struct run *run, const struct megatron_weight *weight, struct value group)
+static void check_member(struct run *run, const struct megatron_weight *weight, struct value group)
 {
     struct report *report = run->writer->report;
     struct value options = source_options(run, weight);
@@ -107,21 +111,20 @@ static bool check_member(const struct run *run, const struct megatron_weight *we
     bool has_peak = peak_of(options), same_rate = has_peak
                                                       ? rates_agree(peak_of(options), peak_of(group))
                                                       : number_or(options, "lr", 0) == number_or(run->options, "lr", 0);
-    size_t before = report->inexact.count;
     check_decoupled(options, report);
     if (!group_is_adam(options) || option_is_on(options, "amsgrad") || option_is_on(options, "maximize") ||
         (group_has_option(options, "bias_correction") && !option_is_on(options, "bias_correction")))
         report_refusal(report, "the optimizer of %s is no plain Adam or AdamW; `--as skip=optim` leaves it out",
                        weight->key);
-    else if (!rates_agree(decay, wanted))
+    else if (!run->has_odd_member && !rates_agree(decay, wanted))
         report_inexact(report, "%s has weight decay %g in the source, and Megatron would give it %g", weight->key,
                        decay, wanted);
-    else if (!same_rate)
+    else if (!run->has_odd_member && !same_rate)
         report_inexact(report,
                        "%s has a learning rate of its own in the source, and Megatron would give it that of "
                        "its group",
                        weight->key);
-    return before == report->inexact.count;
+    run->has_odd_member |= !rates_agree(decay, wanted) || !same_rate;
 }
 
 static bool agree_in(struct value a, struct value b, const char *const *names, size_t count)
@@ -151,8 +154,6 @@ static void add_to_group(struct run *run, const struct megatron_weight *weight, 
     }
     group = with_number(heap, group, "lr", number_or(options, "lr", 0));
     group = with_number(heap, group, "weight_decay", run->decay * number_or(group, "wd_mult", 1));
-    if (!run->writer->template)
-        group = dict_with(heap, group, "bias_correction", value_new_bool(heap, true));
     group = dict_with(heap, group, "step", value_new_int(heap, run->step));
     value_append(heap, list, &group, 1);
 }
@@ -179,14 +180,15 @@ static void add_groups(struct run *run)
 {
     struct megatron_writer *writer = run->writer;
     struct pickle *heap = writer->heap;
-    bool checks = true, has_experts = false;
+    bool has_experts = false;
     for (size_t i = 0; i < COUNT_OF(run->groups); i++)
         run->groups[i] = value_new_list(heap, NULL, 0);
     vec_each (weight, &writer->weights) {
         if (!weight->is_trained)
             continue;
         struct value group = job_group(run, weight);
-        checks = checks && (weight->source->group == NONE || check_member(run, weight, group));
+        if (weight->source->group != NONE)
+            check_member(run, weight, group);
         has_experts |= is_expert(weight);
         add_to_group(run, weight, group);
     }
@@ -267,6 +269,17 @@ static struct value translate_scheduler(struct run *run, double position)
     return with_count(heap, saved, "num_steps", position * batch);
 }
 
+/* No state holds these, so only the job's arguments can keep them as they were. */
+static void need_unsaved(struct megatron_writer *writer)
+{
+    struct schedule own = schedule_of(writer->source);
+    double clip = clip_of(writer->source);
+    if (own.style && own.warm_up > 0 && own.first != number_or(writer->given, "lr_warmup_init", 0))
+        megatron_need(writer, "lr_warmup_init", value_new_float(writer->heap, own.first));
+    if (!isnan(clip) && clip != number_or(writer->given, "clip_grad", 1))
+        megatron_need(writer, "clip_grad", value_new_float(writer->heap, clip));
+}
+
 static void add_scheduler(struct run *run, double iteration)
 {
     struct megatron_writer *writer = run->writer;
@@ -283,8 +296,12 @@ static void add_scheduler(struct run *run, double iteration)
     megatron_need(writer, "lr", value_new_float(heap, run->peak));
     megatron_need(writer, "min_lr", value_new_float(heap, run->lowest));
     struct value of_job = writer->template ? megatron_scheduler(writer->template).value : (struct value){0};
-    if (value_is_set(of_job) &&
-        !value_equal(with_count(heap, saved, "num_steps", 0), with_count(heap, of_job, "num_steps", 0)))
+    bool differs = value_is_set(of_job) &&
+                   !value_equal(with_count(heap, saved, "num_steps", 0), with_count(heap, of_job, "num_steps", 0));
+    if (differs && option_is_on(writer->given, "override_opt_param_scheduler"))
+        report_inexact(writer->report,
+                       "the template's job overrides the saved schedule, and has another than the source");
+    else if (differs)
         buffer_puts(&writer->flags, " --use-checkpoint-opt_param-scheduler");
     report_taken(writer->report, own.entry);
     export_take(writer->export, "extra/*scheduler");
@@ -328,6 +345,7 @@ void megatron_describe_run(struct megatron_writer *writer)
     find_options(&run);
     find_step(&run);
     add_scheduler(&run, iteration);
+    need_unsaved(writer);
     add_groups(&run);
     add_counts(&run, iteration);
 }

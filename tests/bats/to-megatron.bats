@@ -51,9 +51,13 @@ common() {
 
 @test "a job that would compute something else is refused" {
 	refused ckptfs convert "$TRAINER" out --to megatron --megatron-args '--rotary-base 500'
-	says 'needs `rotary_base` 10000, and the new job has 500'
+	says 'needs .rotary_base. 10000, and the new job has 500'
 	refused ckptfs convert "$TRAINER" out --to megatron --megatron-args '--padded-vocab-size 32'
 	says 'has 37 rows'
+	refused ckptfs convert "$TRAINER" out --to megatron --megatron-args '--optimizer sgd'
+	says "only Adam's state"
+	exits 0 ckptfs convert "$TRAINER" out --to megatron --megatron-args '--clip-grad 0.5' --dry-run
+	says '--clip-grad 1,'
 	[ ! -e out ]
 }
 
