@@ -31,10 +31,8 @@ blocks() {
 	export CKPT=$UNPRIMED/ckpt NEW=$UNPRIMED/ckpt LATER=$FSDP/ckpt RUN=run
 	mkdir run
 	ln -s "$CKPT" run/step-1
-	ln -s "$LATER" run/step-2
-	export RUN=steps BASE=base ADAPTER=$FIXTURES/safetensors-peft-trainer/ckpt
-	mkdir steps
-	for step in 1 2 3; do cp -r "$FSDP/ckpt" "steps/$step"; done
+	for step in 100 200 300; do ln -s "$LATER" "run/step-$step"; done
+	export BASE=base ADAPTER=$FIXTURES/safetensors-peft-trainer/ckpt
 	forge 'safetensors("base/model.safetensors", {f"model.layers.{layer}.self_attn.{name}_proj.weight": T([rows, 8])
         for layer in range(2) for name, rows in (("q", 8), ("v", 4))})'
 	blocks sh "$ROOT/docs/recipes.md" >recipes.sh
@@ -45,6 +43,7 @@ blocks() {
 	[ -s run.html ]
 	mount_at mnt repaired
 	equal "$(distinct mnt/optim/aux_head.weight/exp_avg.bin)" 0
+	[[ -s averaged/model.safetensors && -s blended/model.safetensors && -s merged/model.safetensors ]]
 	mkdir weights
 	mount_at weights published
 	equal "$(xattr dtype weights/model/norm.weight.npy)" bfloat16
