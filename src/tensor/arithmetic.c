@@ -3,16 +3,14 @@
 #include <math.h>
 
 #include "base/checked.h"
-#include "base/threads.h"
 #include "tensor/cast.h"
 #include "tensor/gather.h"
 #include "tensor/kernels.h"
 
 enum {
     TILE = 1024,               /* The sums of a tile stay in the first-level cache. */
-    TERMS_AT_ONCE = 4,         /* Only this many terms are in memory, however many there are. */
     BLOCK = 32 << 10,          /* The terms of a block stay in the second-level cache. */
-    SLOW_BLOCK = 128 << 10,    /* Slow storage gets larger requests, and holds one term at a time. */
+    TERMS_AT_ONCE = 3,         /* More terms are read one at a time, so that their number costs no memory. */
     PRODUCT_BLOCK = 256 << 10, /* Each block of a product reads its right factor again. */
 };
 
@@ -25,7 +23,7 @@ int64_t arithmetic_block(const struct tensor *tensor)
     bool has_product = how->kind == DERIVED_PRODUCT;
     for (size_t i = 0; i < how->count; i++)
         has_product |= tensor_is_derived_by(how->inputs[i], DERIVED_PRODUCT);
-    return has_product ? PRODUCT_BLOCK : storage_is_slow() ? SLOW_BLOCK : BLOCK;
+    return has_product ? PRODUCT_BLOCK : BLOCK;
 }
 
 /* Sums. The halves of a complex number count as two values. */
@@ -106,16 +104,15 @@ static int add_terms(const struct summing *summing, size_t first, size_t end, ch
 static int compute_sum(struct tensor *sum, const struct selection *block, char *out, struct error *err)
 {
     const struct derivation *how = sum->derivation;
-    size_t count = (size_t)selection_count(block), held = min_u64(how->count, TERMS_AT_ONCE);
+    size_t count = (size_t)selection_count(block), held = how->count <= TERMS_AT_ONCE ? how->count : 1;
     struct summing summing = {.sum = sum, .values = count * (dtype_is_float(sum->dtype) ? 1 : 2)};
-    held = count > BLOCK && how->count > 2 ? 1 : held;
     for (size_t i = 0; i < how->count; i++)
         summing.room = (size_t)max_i64((int64_t)summing.room, (int64_t)(count * dtype_size(how->inputs[i]->dtype)));
     summing.terms = xmalloc(held * summing.room);
     summing.sums = held < how->count ? xmalloc(summing.values * sizeof *summing.sums) : NULL;
     int rc = 0;
     for (size_t first = 0; rc == 0 && first < how->count; first += held) {
-        size_t end = min_u64(first + held, how->count);
+        size_t end = first + held;
         for (size_t i = first; rc == 0 && i < end; i++)
             rc = gather_selection(how->inputs[i], block, summing.terms + (i - first) * summing.room, err);
         rc = rc < 0 ? rc : add_terms(&summing, first, end, out, err);
