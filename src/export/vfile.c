@@ -1,6 +1,7 @@
 #include "export/vfile.h"
 
 #include "base/checked.h"
+#include "tensor/derive.h"
 
 struct segment {
     uint64_t offset, length;
@@ -87,15 +88,28 @@ static int read_segment(const struct vfile *file, const struct segment *segment,
     return 0;
 }
 
-int vfile_read(const struct vfile *file, uint64_t offset, size_t length, void *out, struct error *err)
+static size_t segment_at(const struct vfile *file, uint64_t offset)
 {
-    if (file->refusal)
-        return fail(err, EIO, "%s", file->refusal);
     size_t low = 0;
     for (size_t high = file->segments.count; high - low > 1;) {
         size_t middle = low + (high - low) / 2;
         *(file->segments.at[middle].offset <= offset ? &low : &high) = middle;
     }
+    return low;
+}
+
+uint64_t vfile_end_of_turn(const struct vfile *file, uint64_t end)
+{
+    const struct segment *segment = &file->segments.at[segment_at(file, end - 1)];
+    bool is_compressed = segment->kind == SEGMENT_REGION && tensor_is_compressed(segment->region.tensor);
+    return is_compressed ? segment->offset + segment->length : end;
+}
+
+int vfile_read(const struct vfile *file, uint64_t offset, size_t length, void *out, struct error *err)
+{
+    if (file->refusal)
+        return fail(err, EIO, "%s", file->refusal);
+    size_t low = segment_at(file, offset);
     for (char *next = out; length; low++) {
         const struct segment *segment = &file->segments.at[low];
         size_t taken = min_u64(length, segment->offset + segment->length - offset);

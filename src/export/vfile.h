@@ -28,3 +28,6 @@ void vfile_clear(struct vfile *file);
 
 /* The range must lie within the file. It is read in full, or not at all. */
 int vfile_read(const struct vfile *file, uint64_t offset, size_t length, void *out, struct error *err);
+/* Where a turn that would end at `end` should end instead, if threads take turns at the file. Compressed data is
+ * unpacked in order, so a second thread within the same tensor would only wait for the first. */
+uint64_t vfile_end_of_turn(const struct vfile *file, uint64_t end);

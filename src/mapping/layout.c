@@ -316,7 +316,7 @@ int layout_solve(struct layout *layout, const struct rule *rule, struct sizes si
 {
     struct solver solver = {.sizes = sizes};
     const struct pattern *pattern = &rule->own.pattern;
-    const char *unknown;
+    const char *unknown = NULL;
     if (look_up_sizes(&solver, pattern, err) < 0 || fit_shapes(&solver, rule, own, parts, err) < 0)
         return -1;
     for (size_t i = 0; !own && i < pattern->count; i++)

@@ -28,6 +28,7 @@ enum { MOST_STREAMS = 8192, MOST_PASSES = 3, KEY_BYTES = 96 };
 struct block {
     struct stream *stream;
     size_t number, length;
+    size_t taken; /* by all reads together */
     int readers;
     TAILQ_ENTRY(block) link;
     char bytes[];
@@ -227,6 +228,13 @@ static int advance(struct stream *stream, size_t wanted, struct error *err)
     return -1;
 }
 
+/* Most large streams are read once. The memory of their blocks is then used again while the processor still has it. */
+static bool is_spent(const struct block *block)
+{
+    const struct stream *stream = block->stream;
+    return block->taken == block->length && stream->passes == 1 && stream->length > SMALL_CHUNK_BYTES;
+}
+
 static int read_stream(struct file *file, uint64_t offset, void *bytes, size_t length, struct error *err)
 {
     struct stream *stream = file->stream;
@@ -250,7 +258,9 @@ static int read_stream(struct file *file, uint64_t offset, void *bytes, size_t l
         offset += count;
         length -= count;
         lock_take(&cache.lock);
-        block->readers--;
+        block->taken += count;
+        if (--block->readers == 0 && is_spent(block))
+            drop_block(block);
     }
     lock_release(&cache.lock);
     return rc == 0 && length ? window_read_afresh(stream->spilt, offset, to, length, err) : rc;

@@ -56,3 +56,5 @@ struct tensor *tensor_product(struct arena *arena, struct tensor *left, struct t
 /* Whether the tensor, or any that it is made of, is known to have an element that cannot be read. A slice may avoid
  * that element; tensor_check() tells. */
 bool tensor_is_damaged(const struct tensor *tensor);
+/* Whether its first piece is compressed, or that of the first tensor that it is made of. */
+bool tensor_is_compressed(struct tensor *tensor);

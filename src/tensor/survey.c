@@ -87,6 +87,13 @@ int tensor_check(struct tensor *tensor, struct error *err)
     return check_box(tensor, &whole, err);
 }
 
+bool tensor_is_compressed(struct tensor *tensor)
+{
+    while (tensor->derivation && tensor->derivation->count)
+        tensor = tensor->derivation->inputs[0];
+    return tensor_pieces(tensor, &(struct error){0}) == 0 && tensor->pieces.count && tensor->pieces.at->source.packing;
+}
+
 void tensor_survey(struct tensor *tensor, const char *name, struct problems *problems)
 {
     struct error err;

@@ -191,6 +191,13 @@ static int map_range(const struct job *job, uint64_t offset, uint64_t length, ch
     return rc;
 }
 
+/* A turn is whole chunks, since a mapping must start at a page. */
+static uint64_t turn_length(const struct job *job, uint64_t least)
+{
+    uint64_t left = job->size - job->next, end = vfile_end_of_turn(job->file, job->next + min_u64(least, left));
+    return min_u64((uint64_t)divide_up((int64_t)(end - job->next), CHUNK_BYTES) * CHUNK_BYTES, left);
+}
+
 /* The other threads may be waiting for a file that this one was opening. */
 static void give_up(void *context)
 {
@@ -221,14 +228,17 @@ static int copy_chunks(void *context, size_t index, size_t worker, struct error 
         if (!job || copier->failed)
             break;
         bool maps = job->mappable && job->has_writer && copier->mappings < MOST_MAPPINGS, leads = !job->has_writer;
-        uint64_t offset = job->next, length = min_u64(maps ? MAPPED_BYTES : CHUNK_BYTES, job->size - offset);
+        uint64_t offset = job->next, step = maps ? MAPPED_BYTES : CHUNK_BYTES, length = turn_length(job, step);
         job->next += length;
         job->has_writer = true;
         copier->mappings += maps;
         lock_release(&copier->lock);
-        rc = progress->cancelled ? fail(err, EINTR, "interrupted")
-                                 : (maps ? map_range : write_range)(job, offset, length, chunk, name, err);
-        progress->done += length;
+        for (uint64_t done = 0, count; rc == 0 && done < length; done += count) {
+            count = min_u64(step, length - done);
+            rc = progress->cancelled ? fail(err, EINTR, "interrupted")
+                                     : (maps ? map_range : write_range)(job, offset + done, count, chunk, name, err);
+            progress->done += count;
+        }
         if (rc == 0 && atomic_fetch_sub(&job->left, length) == length)
             rc = finish_job(copier, job, true, err);
         lock_take(&copier->lock);

@@ -1,4 +1,4 @@
-"""Writes the smallest Orbax and torchsnapshot checkpoints by hand, without compression, for tests that need odd ones."""
+"""Writes the smallest Orbax and torchsnapshot checkpoints by hand, without compression, for odd cases."""
 
 import json
 import struct
