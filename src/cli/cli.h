@@ -3,6 +3,7 @@
 
 #include "base/lock.h"
 #include "fuse/mount.h"
+#include "surgery/plan.h"
 #include "tree/describe.h"
 #include "tree/glob_set.h"
 
@@ -23,6 +24,8 @@ enum {
     TAKES_CONVERT = 1024,
     TAKES_MERGE = 1 << 16,
     TAKES_TIMELINE = 2048,
+    TAKES_EDIT = 4096,
+    TAKES_REVERT = 8192,
 };
 
 /* The options of `merge`. */
@@ -40,10 +43,11 @@ struct invocation {
     struct merge_request merge;
     const char *out;
     const char *as, *sort, *by, *html, *part, *dtype;
-    bool json, foreground, missing, tree, resumable, link, all, all_steps, dry_run, help;
+    bool json, foreground, missing, tree, resumable, link, all, all_steps, dry_run, last, help;
     int64_t top;
     double rtol, atol;
     json_t *group_options;
+    edit_requests edits;
     struct glob_set globs; /* the operands that are globs */
     struct arena arena;
 };
@@ -58,8 +62,8 @@ struct command {
 };
 
 extern const struct command COMMAND_MOUNT, COMMAND_UNMOUNT, COMMAND_INFO, COMMAND_LS, COMMAND_CAT, COMMAND_EXPORT,
-    COMMAND_CONVERT, COMMAND_MERGE, COMMAND_PRIME, COMMAND_REVERT, COMMAND_STATS, COMMAND_CHECK, COMMAND_TIMELINE,
-    COMMAND_DIFF, COMMAND_SUM;
+    COMMAND_CONVERT, COMMAND_MERGE, COMMAND_PRIME, COMMAND_EDIT, COMMAND_STATUS, COMMAND_REVERT, COMMAND_STATS,
+    COMMAND_CHECK, COMMAND_TIMELINE, COMMAND_DIFF, COMMAND_SUM;
 
 /* options.c */
 int options_parse(struct invocation *call, int count, char **words, struct error *err);
@@ -77,6 +81,10 @@ struct tree *open_tree_for(struct invocation *call, const char *inner, struct er
 
 /* Resolves a path that the user typed, within the view of --as if there is one. */
 int open_path(struct invocation *call, struct tree *tree, const char *path, struct node *node, struct error *err);
+
+/* Finds where the first operand's overlay is kept, without opening the checkpoint, which may even have been deleted.
+ * The place must be freed, whatever the result. */
+int find_place(struct invocation *call, struct place *place, struct error *err);
 
 /* One checkpoint, not a run of them, seen through --as. */
 struct opened {

@@ -4,6 +4,7 @@ program_sources += files(
   'complete.c',
   'convert.c',
   'diff.c',
+  'edit.c',
   'export.c',
   'info.c',
   'ls.c',
@@ -17,6 +18,7 @@ program_sources += files(
   'revert.c',
   'runs.c',
   'stats.c',
+  'status.c',
   'sum.c',
   'timeline.c',
 )

@@ -1,4 +1,6 @@
 /* Opens what a command names, and picks tensors by its globs. */
+#include <unistd.h>
+
 #include "cli/cli.h"
 #include "store/disk.h"
 
@@ -73,6 +75,26 @@ int open_path(struct invocation *call, struct tree *tree, const char *path, stru
     struct node top = {0};
     int rc = open_top(call, tree, &top, err) < 0 ? -1 : node_resolve_typed(&top, path, node, err);
     node_release(&top);
+    return rc;
+}
+
+int find_place(struct invocation *call, struct place *place, struct error *err)
+{
+    struct location location;
+    const char *given = run_follow_latest(call->operands.at[0], &call->arena, err);
+    *place = (struct place){0};
+    if (!given)
+        return -1;
+    int rc = location_find(&location, given, err);
+    char *path = location_path(&location);
+    if (rc == 0 && location.is_run)
+        rc = fail(err, EINVAL, "%s: is a run of checkpoints; name one of them", call->operands.at[0]);
+    if (rc == 0 || (err->code == ENOENT && !location.is_run)) {
+        place_find(place, call->settings.state, path, &call->settings.naming);
+        rc = place->overlay && access(place->overlay, F_OK) == 0 ? 0 : rc;
+    }
+    location_free(&location);
+    free(path);
     return rc;
 }
 

@@ -121,7 +121,8 @@ static option_parser parse_mount_options;
 
 #define FIELD(name) .field = offsetof(struct invocation, name)
 
-/* Without a parser, an option sets its field: a bool, or if it takes a value, a string. */
+/* Without a parser, an option sets its field: a bool, or if it takes a value, a string. Those that only `edit`
+ * takes are listed in their order instead. */
 static const struct option_row {
     const char *name, *value;
     unsigned takers; /* 0 for all */
@@ -131,6 +132,16 @@ static const struct option_row {
     const char *alias; /* Another spelling, which the help does not show. */
     const struct reading_option *reading;
 } OPTIONS[] = {
+    {"--resize", "NAME:AXIS=N", TAKES_EDIT, "new rows get the old rows' mean; in a first moment, zero"},
+    {"--reset-state", "GLOB", TAKES_EDIT, "start these parameters' states as a fresh optimizer does"},
+    {"--drop", "GLOB", TAKES_EDIT, "drop parameters or extras; optim/NAME only takes one out of the optimizer"},
+    {"--rename", "FROM:TO", TAKES_EDIT, "replace FROM at the start of names"},
+    {"--tie", "NAME=NAME", TAKES_EDIT, "make the first another name of the second"},
+    {"--drop-layer", "N", TAKES_EDIT, "drop a layer, and renumber the later ones"},
+    {"--copy-layer", "N:M", TAKES_EDIT, "put a copy of layer N in as layer M, and renumber the later ones"},
+    {"--set", "PATH=FILE", TAKES_EDIT, "give a tensor or a value, or add the parameter model/NAME"},
+    {"--lr-scale", "X", TAKES_EDIT, "multiply the learning rate, in the groups and in the scheduler"},
+    {"--last", NULL, TAKES_REVERT, "undo only the last `ckptfs edit`", FIELD(last)},
     {"-o", "OUT", TAKES_MERGE, "where to write it; it must not exist yet", FIELD(out), .alias = "--output"},
     {"--weights", "W,W,...", TAKES_MERGE, "how much each checkpoint counts; they are normalised", FIELD(merge.weights)},
     {"--last", "N", TAKES_MERGE, "CKPT is a run, and its last N steps are averaged", parse_last},
@@ -164,9 +175,9 @@ static const struct option_row {
      parse_set},
     {"--step", "N", TAKES_PRIME | TAKES_MOUNT | TAKES_CONVERT,
      "the number of forward passes so far, for TorchRec's iter", parse_step},
-    {"--dry-run", NULL, TAKES_MERGE | TAKES_PRIME | TAKES_CONVERT, "show what would be done, and write nothing",
-     FIELD(dry_run)},
-    {"--inexact", NULL, TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
+    {"--dry-run", NULL, TAKES_EDIT | TAKES_MERGE | TAKES_PRIME | TAKES_CONVERT,
+     "show what would be done, and write nothing", FIELD(dry_run)},
+    {"--inexact", NULL, TAKES_EDIT | TAKES_PRIME | TAKES_MOUNT | TAKES_EXPORT | TAKES_CAT | TAKES_VIEW,
      "go on where the result will not be exact, as with a stale master", FIELD(settings.overlay.inexact)},
     {"--sort", "COLUMN", TAKES_STATS | TAKES_DIFF, "largest first; smallest first for min, and natural order for text",
      FIELD(sort)},
@@ -222,7 +233,9 @@ static int apply(struct invocation *call, const struct option_row *option, const
         return settings_apply(&call->settings, option->reading, value, err);
     if (option->parse)
         return option->parse(call, value, err);
-    if (value)
+    if (option->takers == TAKES_EDIT)
+        vec_push(&call->edits, (struct edit_request){.option = option->name, .argument = value});
+    else if (value)
         memcpy((char *)call + option->field, &value, sizeof value);
     else
         *(bool *)((char *)call + option->field) = true;
@@ -339,6 +352,7 @@ void invocation_free(struct invocation *call)
     glob_set_free(&call->globs);
     json_decref(call->group_options);
     vec_free(&call->operands);
+    vec_free(&call->edits);
     vec_free(&call->mount.fuse);
     arena_free(&call->arena);
 }

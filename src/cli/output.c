@@ -113,7 +113,13 @@ void say_view_notes(const struct node *node)
 
 void say_overlay(const struct model *model)
 {
-    size_t count = model_overlay_changes(model);
+    size_t edits = model->from->edit_count, count = model_overlay_changes(model) - edits;
+    if (edits)
+        say("%s: has %zu edit%s in the overlay, which `ckptfs status` lists; --no-overlay reads the checkpoint as "
+            "saved",
+            model->from->path, edits, edits == 1 ? "" : "s");
+    if (written_rate_warning(model))
+        say("%s", written_rate_warning(model));
     if (count)
         say("%s: %zu value%s from the overlay, where %s primed or written; --no-overlay reads the checkpoint as saved",
             model->from->path, count, count == 1 ? " comes" : "s come", count == 1 ? "it was" : "they were");

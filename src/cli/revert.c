@@ -1,27 +1,27 @@
-#include <unistd.h>
-
 #include "cli/cli.h"
 #include "overlay/change.h"
+#include "overlay/edits.h"
+#include "store/disk.h"
 
 /* It does not open the checkpoint, so that it is the way out when the overlay no longer fits. */
 static int revert_all(struct invocation *call, struct error *err)
 {
-    struct location location;
-    struct place place = {0};
-    const char *given = run_follow_latest(call->operands.at[0], &call->arena, err);
-    if (!given)
-        return -1;
-    int rc = location_find(&location, given, err);
-    char *path = location_path(&location);
-    if (rc == 0 && location.is_run)
-        rc = fail(err, EINVAL, "%s: is a run of checkpoints; name one of them", call->operands.at[0]);
-    if (rc == 0 || (err->code == ENOENT && !location.is_run)) { /* the overlay of a deleted checkpoint can go too */
-        place_find(&place, call->settings.state, path, &call->settings.naming);
-        rc = rc == 0 || (place.overlay && access(place.overlay, F_OK) == 0) ? overlay_discard(&place, err) : rc;
+    struct place place;
+    overlay_records records = {0};
+    bool had_edits = false;
+    int rc = find_place(call, &place, err);
+    if (rc == 0)
+        overlay_list(&place, &call->arena, &records, &(struct error){0}); /* A damaged overlay can be dropped too. */
+    vec_each (record, &records)
+        had_edits |= text_is(record->kind, "edit");
+    rc = rc < 0 ? rc : overlay_discard(&place, err);
+    if (rc > 0 && had_edits) {
+        char *path = path_resolve(call->operands.at[0]);
+        mount_await_lookups(path);
+        free(path);
     }
+    vec_free(&records);
     place_free(&place);
-    location_free(&location);
-    free(path);
     return rc;
 }
 
@@ -35,9 +35,18 @@ static int revert_selected(const struct glob_set *globs, const struct opened *op
     entry_list tensors = {0};
     strings paths = {0};
     select_tensors(globs, opened->model, &tensors);
-    vec_each (entry, &tensors)
-        if ((*entry)->changed_ns)
+    const struct entry *edited = NULL;
+    vec_each (entry, &tensors) {
+        if ((*entry)->change_path)
             vec_push(&paths, (*entry)->path);
+        else if ((*entry)->changed_ns && !edited)
+            edited = *entry;
+    }
+    if (edited && !paths.count) /* The overlay refuses this, and says why. */
+        vec_push(&paths, edited->path);
+    else if (edited)
+        say("what an edit has made or rests on stays, such as %s; `ckptfs revert --last` undoes the last edit",
+            edited->path);
     int count = paths.count ? change_revert(overlay, &paths, err) : 0;
     vec_free(&tensors);
     vec_free(&paths);
@@ -51,7 +60,10 @@ static int revert_some(struct invocation *call, struct error *err)
     struct opened opened;
     if (open_checkpoint(call, call->operands.at[0], &opened, err) < 0)
         return -1;
-    int count = revert_selected(select_operands(call, 1), &opened, err);
+    int count = call->last ? edits_undo_last(opened.root.subtree->checkpoint->overlay, err)
+                           : revert_selected(select_operands(call, 1), &opened, err);
+    if (count > 0 && call->last)
+        mount_await_lookups(opened.model->from->path);
     close_checkpoint(&opened);
     return count;
 }
@@ -60,7 +72,9 @@ static int run(struct invocation *call, struct error *err)
 {
     if (call->settings.overlay.ignored)
         return fail(err, EINVAL, "revert changes the overlay, so it cannot be given --no-overlay");
-    int count = call->operands.count == 1 ? revert_all(call, err) : revert_some(call, err);
+    if (call->last && call->operands.count > 1)
+        return fail(err, EINVAL, "--last undoes a whole `ckptfs edit`, and so takes no GLOB");
+    int count = call->operands.count == 1 && !call->last ? revert_all(call, err) : revert_some(call, err);
     if (count < 0)
         return -1;
     struct buffer text = {0};
@@ -73,9 +87,10 @@ const struct command COMMAND_REVERT = {
     "CKPT [GLOB...]",
     1,
     SIZE_MAX,
-    0,
+    TAKES_REVERT,
     run,
-    "drop what was primed or written",
-    "Drops the changes whose path matches a GLOB (param_groups.json is one), or without any the whole overlay.",
+    "drop what was edited, primed or written",
+    "Drops the whole overlay. With GLOBs, it drops what was primed or written at those paths (param_groups.json is "
+    "one).",
     "ckptfs revert run/step-1000 'optim/aux_head.*'",
 };

@@ -141,15 +141,28 @@ bool mount_is_ours(const char *point)
     return ours;
 }
 
-bool mount_reads_within(const char *folder)
+static bool has_mount_near(const char *folder, bool or_above)
 {
     FILE *table = setmntent("/proc/self/mounts", "re");
     bool found = false;
     for (const struct mntent *entry; table && !found && (entry = getmntent(table));)
-        found = text_is(entry->mnt_type, "fuse.ckptfs") && path_is_within(entry->mnt_fsname, folder);
+        found = text_is(entry->mnt_type, "fuse.ckptfs") &&
+                (path_is_within(entry->mnt_fsname, folder) || (or_above && path_is_within(folder, entry->mnt_fsname)));
     if (table)
         endmntent(table);
     return found;
+}
+
+bool mount_reads_within(const char *folder)
+{
+    return has_mount_near(folder, false);
+}
+
+void mount_await_lookups(const char *checkpoint)
+{
+    enum { MARGIN_MS = 50 }; /* The kernel counts in ticks, and a lookup may have been under way. */
+    if (has_mount_near(checkpoint, true))
+        poll(NULL, 0, (int)(CACHE_SECONDS * 1000) + MARGIN_MS);
 }
 
 static bool run_fusermount(const char *point, bool lazily)

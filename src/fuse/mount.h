@@ -21,4 +21,7 @@ int mount_remove(const char *point, struct error *err);
 bool mount_is_ours(const char *point);
 /* Whether some ckptfs mount reads a checkpoint at or below this resolved path. */
 bool mount_reads_within(const char *folder);
+/* The kernel remembers for a moment where the name of a saved tensor leads, since no write can change that. An edit
+ * can, so if a mount shows the checkpoint at this resolved path, this waits until the kernel asks again. */
+void mount_await_lookups(const char *checkpoint);
 const char *mount_library_version(void);

@@ -39,7 +39,7 @@ _ckptfs_value() {
     local points
     case $1 in
     DIR | MNT) compopt -o dirnames 2>/dev/null ;;
-    CKPT | ADAPTER | RUN | A | B | FILE | NAME=FILE | OUT) compopt -o default 2>/dev/null ;;
+    CKPT | ADAPTER | RUN | A | B | FILE | NAME=FILE | PATH=FILE | OUT) compopt -o default 2>/dev/null ;;
     MOUNTED)
         mapfile -t points < <(awk '$3 == "fuse.ckptfs" { gsub(/\\040/, " ", $2); print $2 }' /proc/self/mounts)
         _ckptfs_offer "${points[@]}"

@@ -27,6 +27,7 @@ local -A actions=(
     CKPT _files ADAPTER _files RUN _files A _files B _files FILE _files OUT _files
     DIR '_files -/' MNT '_files -/'
     NAME=FILE '{compset -P 1 "*=" && _files}'
+    PATH=FILE '{compset -P 1 "*=" && _files}'
     PATH '{_ckptfs_ask PATH}' GLOB '{_ckptfs_ask GLOB}' SPEC '{_ckptfs_ask SPEC}'
     PART '(rank row layer)'
     TARGET '(hf trainer trainer-fsdp dcp megatron universal orbax)'
@@ -50,7 +51,7 @@ for line in ${(f)"$($program help $words[2] 2>/dev/null)"}; do
     elif [[ $line =~ '^  (-[-a-z]+) ([A-Z][^ ]*) +(.*)$' ]]; then
         kind=$match[2]
         [[ $match[1] == --* ]] && match[1]+='=' || match[1]+='+'
-        specs+=("*${match[1]}[${match[3]//\]/\\]}]:${kind}:${actions[$kind]:- }")
+        specs+=("*${match[1]}[${match[3]//\]/\\]}]:${kind//:/\\:}:${actions[$kind]:- }")
     elif [[ $line =~ '^  (-[-a-z]+) +(.*)$' ]]; then
         specs+=("${match[1]}[${match[2]//\]/\\]}]")
     fi

@@ -9,7 +9,6 @@
 #include "vfs/inodes.h"
 #include "vfs/privacy.h"
 
-#define CACHE_SECONDS 1.0
 #define SECOND_NS 1000000000LL
 
 uint64_t version_of(const struct node *node)

@@ -13,6 +13,9 @@
 
 #include "tree/reader.h"
 
+/* The longest that the kernel may cache a name or an attribute. */
+#define CACHE_SECONDS 1.0
+
 struct inode;
 struct handle;
 

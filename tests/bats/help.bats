@@ -3,7 +3,7 @@
 
 load helpers
 
-COMMANDS=(convert merge mount unmount info ls cat export prime revert stats check timeline diff sum)
+COMMANDS=(convert merge mount unmount info ls cat export prime edit status revert stats check timeline diff sum)
 
 @test "--help lists every command" {
 	exits 0 ckptfs --help

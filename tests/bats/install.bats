@@ -93,7 +93,7 @@ share/zsh/site-functions/_ckptfs 644"
 	for command in $(commands); do
 		equal "$command: $(part_of_manual "$command" | entries)" "$command: $(options_of "$command")"
 	done
-	equal "$(part_of_manual OPTIONS | entries)" "$(options_of revert all)"
+	equal "$(part_of_manual OPTIONS | entries)" "$(options_of revert all | grep -vx -e --last)"
 	exits 0 part_of_manual OPTIONS
 	for name in $(optimizers); do
 		says "\<$name\>"
@@ -177,7 +177,7 @@ share/zsh/site-functions/_ckptfs 644"
 	has_values out "$FSDP/expected.tsv"
 	without_fuse cat "$FSDP/ckpt" model/norm.bias.bin | cmp - out/model/norm.bias.bin
 	without_fuse diff "$FSDP/ckpt" "$FSDP/ckpt"
-	for command in info ls stats check sum prime revert; do
+	for command in info ls stats check sum prime status revert; do
 		without_fuse "$command" "$UNPRIMED/ckpt"
 	done
 }
