@@ -323,6 +323,7 @@ static void add_counts(struct run *run, double iteration)
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         args = with_count(heap, args, counts[i], number_or(own, counts[i], i ? 0 : samples));
     writer->args = args;
+    export_take(writer->export, "extra/trainer_state");
     if (cursor_number(cursor_child(common, OPERATIONS), &number))
         dict_add(heap, writer->common, OPERATIONS, value_new_float(heap, number));
 }

@@ -29,6 +29,8 @@ blocks() {
 
 @test "the shell commands of the recipes and the SQL example run" {
 	export CKPT=$UNPRIMED/ckpt NEW=$UNPRIMED/ckpt LATER=$FSDP/ckpt RUN=run
+	export MEGATRON=save
+	ckptfs convert "$FIXTURES/safetensors-hf-trainer/ckpt" save --to megatron --megatron-args --bf16
 	mkdir run
 	ln -s "$CKPT" run/step-1
 	for step in 100 200 300; do ln -s "$LATER" "run/step-$step"; done
