@@ -1,6 +1,7 @@
 /* Chooses the keys of the dcp/ export. They follow a template: the --like checkpoint, else a source that was itself
  * saved under flat keys, else `model.*` and `optimizer.*`. dcp.load unpickles its items freely. */
 #include "codec/pickle_json.h"
+#include "convert/schedule.h"
 #include "export/dcp_chooser.h"
 
 struct container container_below(struct chooser *chooser, struct container place, struct value step)
@@ -159,8 +160,12 @@ static bool is_within_other_items(struct chooser *chooser, const struct entry *s
 
 static void carry_within(struct chooser *chooser, const struct entry *state)
 {
+    const struct export *export = chooser->export;
+    /* Between two saves of Megatron-Core, the step goes over with the rest of common.pt. */
+    bool is_carried = dcp_is_converted(export) && text_is(state->state, "step") && saved_by_megatron(export->source) &&
+                      !value_is_set(megatron_args(export->source));
     export_carry(chooser->export, state);
-    if (state->changed_ns || state->tensor != state->stored)
+    if (!is_carried && (state->changed_ns || state->tensor != state->stored))
         export_refuse(chooser->export,
                       "%s has changed, but has no key of its own in this layout; use `ckptfs convert --to megatron`",
                       state->path);

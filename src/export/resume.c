@@ -205,9 +205,10 @@ void plan_resume(struct export *export)
     export->model = export->source;
     if (!report->refusal && options->target)
         options->target->plan(export);
-    else if (!report->refusal && to_megatron && value_is_set(megatron_args(options->like)))
+    else if (!report->refusal && to_megatron && value_is_set(megatron_args(options->like)) &&
+ !value_length(options->like->from->weights.steps))
         plan_megatron(export);
-    else if (!report->refusal) /* A training loop of the user's own around Megatron-Core saves no arguments. */
+    else if (!report->refusal) /* This takes fsdp_dtensor too, and a save of Megatron-Core without arguments. */
         plan_like(export);
     say_report(export, report);
 }
