@@ -206,7 +206,7 @@ void plan_resume(struct export *export)
     if (!report->refusal && options->target)
         options->target->plan(export);
     else if (!report->refusal && to_megatron && value_is_set(megatron_args(options->like)) &&
- !value_length(options->like->from->weights.steps))
+             !value_length(options->like->from->weights.steps))
         plan_megatron(export);
     else if (!report->refusal) /* This takes fsdp_dtensor too, and a save of Megatron-Core without arguments. */
         plan_like(export);

@@ -33,7 +33,7 @@ extra() {
 
 # like_itself CASE: whatever is not refused has the values of the live training objects.
 like_itself() {
-	local refusals='*/@(*universal*|*nemo-tar|*optimizer-object|*of-numpy|*torchscript|*torchsnapshot|*missing-iter|xla-manager)'
+	local refusals='*/@(*universal*|*nemo-tar|*optimizer-object|*of-numpy|*torchscript|*torchsnapshot|*missing-iter|xla-manager|*model-space)'
 	[[ ! -e $1/param-names.txt ]] || return 0
 	# shellcheck disable=SC2053 # It is a pattern.
 	if [[ $1 == $refusals ]]; then
@@ -42,6 +42,11 @@ like_itself() {
 		return
 	fi
 	ckptfs convert "$1/ckpt" out --like "$1/ckpt"
+	# For Megatron-LM it is a save folder, which has whole tensors whatever the template's layout.
+	if [[ -e out/latest_checkpointed_iteration.txt ]]; then
+		exits 0 ckptfs diff --as arch=layers "$1/ckpt" out model optim
+		return
+	fi
 	mount_at mnt out
 	has_values mnt <(grep -v ^extra/ "$1/expected.tsv")
 	exits 0 ckptfs check out

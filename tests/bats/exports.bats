@@ -34,6 +34,11 @@ round_trip() {
 			says 'not a dense tensor'
 			continue
 		fi
+		if [[ $1:$kind == */megatron-@(dp-reshardable|legacy|model-space):hf ]]; then
+			refused ckptfs export "$source" export/hf out
+			says arch=hf
+			continue
+		fi
 		if [[ $1 == *lightning-averaging && $kind == @(dcp|state.pt|universal) ]]; then
 			refused ckptfs export "$source" "export/$kind" out
 			continue

@@ -134,7 +134,7 @@ is_partial() {
 
 @test "export/dcp refuses a changed state that Megatron would take from a bucket" {
 	state=optim/decoder.final_layernorm.weight
-	mount_at mnt "$BUCKETS/ckpt"
+	mount_at mnt "$BUCKETS/ckpt" --allow-overwrite
 	cp mnt/$state/exp_avg_sq.npy other.npy
 	cp other.npy mnt/$state/exp_avg.npy
 	refused ckptfs export "$BUCKETS/ckpt" export/dcp out

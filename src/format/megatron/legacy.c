@@ -296,8 +296,10 @@ static int64_t count_parts(const struct legacy *legacy, const struct stored_shar
 {
     const struct parameter *parameter = first->shard.parameter;
     int64_t ranks = parameter->is_expert ? legacy->expert_tensor_ranks : legacy->tensor_ranks;
+    bool is_numbered =
+        strstr(parameter->name, ".local_experts.") && megatron_size(legacy->megatron.args, "num_experts", 0);
     if (parameter->has_layer_axis || parameter->has_expert_axis ||
-        (parameter->is_expert && legacy->expert_ranks > 1 && !strstr(parameter->name, ".local_experts.")))
+        (parameter->is_expert && legacy->expert_ranks > 1 && !is_numbered))
         return 0;
     if (ranks == 1 || parameter->cut == CUT_NONE)
         return 1;

@@ -155,7 +155,9 @@ static void list_blocks(struct deriver *deriver)
     end_block(deriver, BLOCK_PLAIN);
     list_prediction_layers(deriver);
     add_module(deriver, "", "output_layer.", 0, 0);
-    if (!end_block(deriver, BLOCK_PLAIN) && deriver->stages > 1) {
+    /* A stage that predicts has a copy of the embedding already. */
+    if (!end_block(deriver, BLOCK_PLAIN) && deriver->stages > 1 &&
+        deriver->blocks.at[deriver->blocks.count - 1].kind != BLOCK_PREDICTION) {
         vec_push(&deriver->members, (struct member){.parameter = deriver->embedding});
         end_block(deriver, BLOCK_TIED_OUTPUT);
         deriver->shares_embedding = true;
@@ -317,7 +319,7 @@ static void measure_weights(struct deriver *deriver)
     vec_each (each, &deriver->megatron->parameters) {
         struct parameter *parameter = *each;
         const struct shape *shape = &parameter->tensor->shape;
-        if (text_has_suffix(parameter->name, EMBEDDING) && !deriver->embedding) {
+        if (text_is(strstr(parameter->name, EMBEDDING), EMBEDDING) && !deriver->embedding) {
             deriver->embedding = parameter;
             deriver->prefix = arena_strndup(&deriver->megatron->saved->arena, parameter->name,
                                             strlen(parameter->name) - strlen(EMBEDDING));
