@@ -254,30 +254,6 @@ static struct entry *new_entry(struct surgeon *surgeon, enum role role, const ch
                                                .saved_key = ""});
 }
 
-static int step_add(struct surgeon *surgeon, const json_t *step, struct new_param *absent, struct error *err)
-{
-    struct new_param *made = surgeon_add_param(surgeon, NULL);
-    struct param *param = &made->param;
-    int64_t group = count_at(step, "group");
-    param->weight = new_entry(surgeon, ROLE_MODEL, NULL);
-    if (absent || group >= (int64_t)surgeon->groups.count ||
-        change_tensor(surgeon, json_object_get(step, "tensor"), param->weight, err) < 0)
-        return misfit(err);
-    if (group >= 0) {
-        param->group = group;
-        param->optimizer = surgeon->groups.at[group].optimizer;
-        param->is_listed = true;
-        param->position = made->turn = INT64_MAX;
-        surgeon->moves_members = surgeon->loses_order = true;
-    }
-    if (group >= 0 && json_object_get(step, "master")) {
-        param->states[param->state_count++] = new_entry(surgeon, ROLE_STATE, MASTER);
-        if (change_tensor(surgeon, json_object_get(step, "master"), param->states[0], err) < 0)
-            return -1;
-    }
-    return give_name(surgeon, param, json_get_text(step, "name"), err);
-}
-
 /* The new holder keeps its own turn if it has one, since a trainer lists a tied weight where it first meets it. */
 static int take_over(struct surgeon *surgeon, struct new_param *heir, struct new_param *holder, struct error *err)
 {
@@ -344,6 +320,29 @@ static int step_tensor(struct surgeon *surgeon, const json_t *step, struct new_p
         return 0;
     }
     return change_tensor(surgeon, recipe, entry, err);
+}
+
+static int step_add(struct surgeon *surgeon, const json_t *step, struct new_param *absent, struct error *err)
+{
+    struct new_param *made = surgeon_add_param(surgeon, NULL);
+    struct param *param = &made->param;
+    const json_t *states = json_object_get(step, "states");
+    int64_t group = count_at(step, "group");
+    param->weight = new_entry(surgeon, ROLE_MODEL, NULL);
+    if (absent || group >= (int64_t)surgeon->groups.count ||
+        change_tensor(surgeon, json_object_get(step, "tensor"), param->weight, err) < 0)
+        return misfit(err);
+    if (group >= 0) {
+        param->group = group;
+        param->optimizer = surgeon->groups.at[group].optimizer;
+        param->is_listed = true;
+        param->position = made->turn = INT64_MAX;
+        surgeon->moves_members = surgeon->loses_order = true;
+    }
+    for (size_t i = 0; group >= 0 && i < json_array_size(states); i++)
+        if (step_tensor(surgeon, json_array_get(states, i), made, err) < 0)
+            return -1;
+    return give_name(surgeon, param, json_get_text(step, "name"), err);
 }
 
 /* Values. */

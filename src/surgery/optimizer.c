@@ -82,6 +82,7 @@ int plan_reset_state(struct planner *planner, const char *glob, struct error *er
         bool names_weight = named ? param == named : glob_names_weight(planner, glob, param);
         param_list names = {0};
         if (names_weight && param->weight && !param_is_optimized(param)) {
+            /* A glob that takes in every state needs no names. */
             if (!glob_matches(glob, "optim/#0/step") && check_states_are_named(model, err) < 0)
                 return -1;
             find_tie(planner, param, &names);

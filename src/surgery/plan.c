@@ -147,6 +147,37 @@ static void free_heap(void *heap)
     pickle_free(heap);
 }
 
+/* An average of the weights lies under extra/, where nothing shows how it should follow. The Trainer's second copy of
+ * them is never read. */
+static int check_other_copies(struct planner *planner, struct error *err)
+{
+    static const char *const ignored[] = {"extra/model/*", "extra/pytorch_model*", "extra/adapter_model/*", NULL};
+    const json_t *steps = planner->surgery->steps;
+    struct map moved = {0};
+    int rc = 0;
+    for (size_t i = 0; i < json_array_size(steps); i++) {
+        const json_t *step = json_array_get(steps, i);
+        if (json_get_text(step, "name") && (json_get_text(step, "to") || text_is(json_get_text(step, "do"), "drop") ||
+                                            json_object_get(json_object_get(step, "tensor"), "parts")))
+            map_put(&moved, json_get_text(step, "name"), step);
+    }
+    for (size_t i = 0; rc == 0 && moved.count && i < planner->model->extras.count; i++) {
+        const struct entry *extra = model_extra_at(planner->model, (int64_t)i);
+        const char *name = text_last(extra->path, '/');
+        while (name && !map_get(&moved, name))
+            name = text_after(strchr(name, '.'), ".");
+        const struct param *param = name && extra->tensor ? model_param(planner->model, name) : NULL;
+        if (param && param->shape && shape_equal(param->shape, &extra->tensor->shape) && !extra->is_unlisted &&
+            !text_matches_any(extra->path, ignored))
+            rc = fail(err, EINVAL,
+                      "%s looks like another copy of %s, such as an average, and would not follow; put a --drop of its "
+                      "folder first, or pass --inexact to leave it as it is",
+                      extra->path, name);
+    }
+    map_free(&moved);
+    return rc;
+}
+
 static int plan_request(struct planner *planner, struct error *err)
 {
     const struct edit_request *request = planner->request;
@@ -167,6 +198,9 @@ static int plan_request(struct planner *planner, struct error *err)
         planner->plan->surgeries.count--;
         return 0;
     }
+    if (!planner->plan->inexact && check_other_copies(planner, err) < 0)
+        return -1;
+    config_bring_in(planner);
     const struct model *next = surgery_apply(planner->model, planner->surgery, 1, err);
     if (!next)
         return -1;

@@ -108,6 +108,21 @@ static int set_weight(struct planner *planner, const struct param *param, struct
     return rc == 0 && master ? set_entry(planner, master, value, err) : rc;
 }
 
+static json_t *recipe_of_initial(struct planner *planner, const struct param *param, const struct initial_state *state)
+{
+    if (state->is_master)
+        return recipe_of_value(planner, tensor_cast(planner->arena, param->weight->tensor, state->dtype));
+    json_t *recipe = surgery_write_type(state->dtype, &state->shape);
+    json_object_update_new(recipe, recipe_of_fill(state->value, state->dtype));
+    return recipe;
+}
+
+/* Whether a parameter may have a step of its own is for the target of a conversion to say. */
+static bool is_inexact(const struct initial_state *state)
+{
+    return state->inexact && !text_is(state->name, "step");
+}
+
 /* An optimizer that finds one of a parameter's states wants them all. */
 static int prime_others(struct planner *planner, const struct param *param, const struct entry *given,
                         struct error *err)
@@ -119,14 +134,10 @@ static int prime_others(struct planner *planner, const struct param *param, cons
         const struct entry entry = {.role = ROLE_STATE, .fqn = param->fqn, .state = state->name};
         if (text_is(state->name, given->state))
             continue;
-        json_t *recipe =
-            state->is_master
-                ? recipe_of_value(planner, tensor_cast(planner->arena, param->weight->tensor, state->dtype))
-                : recipe_of_fill(state->value, state->dtype);
-        json_object_update_new(recipe, surgery_write_type(state->dtype, &state->shape));
+        json_t *recipe = recipe_of_initial(planner, param, state);
         json_object_set_new(planner_tensor(planner, &entry, recipe), "is_number", json_boolean(state->is_number));
         planner_report(planner, path_of_state(planner->arena, param->fqn, state->name), "primed");
-        if (state->inexact && !planner->plan->inexact)
+        if (is_inexact(state) && !planner->plan->inexact)
             rc = fail(err, EINVAL, "its %s is missing too, and %s; --inexact primes it all the same", state->name,
                       state->inexact);
     }
@@ -171,6 +182,31 @@ static const struct param *most_alike(const struct model *model, const char *fqn
     return best;
 }
 
+static void add_state(json_t *states, const char *name, json_t *recipe, bool is_number)
+{
+    json_array_append_new(
+        states, json_pack("{s:o,s:o,s:b}", "state", json_text(name), "tensor", recipe, "is_number", is_number));
+}
+
+/* Priming needs the parameter in a model, so the step is tried first. Where it knows no exact values, the states stay
+ * missing, and `ckptfs prime` says why. */
+static int add_fresh_states(struct planner *planner, const char *fqn, json_t *states, struct error *err)
+{
+    const struct model *model = surgery_apply(planner->model, planner->surgery, 1, err);
+    if (!model)
+        return -1;
+    initial_states plan = {0};
+    bool is_known = plan_missing(model, model_param(model, fqn), NULL, &plan, &(struct error){0}) == 0;
+    vec_each (state, &plan)
+        is_known &= !is_inexact(state);
+    for (size_t i = 0; is_known && i < plan.count; i++)
+        add_state(states, plan.at[i].name, recipe_of_initial(planner, model_param(model, fqn), &plan.at[i]),
+                  plan.at[i].is_number);
+    vec_free(&plan);
+    model_drop(model);
+    return 0;
+}
+
 static int add_param(struct planner *planner, const char *fqn, const char *file, struct error *err)
 {
     const struct model *model = planner->model;
@@ -182,16 +218,19 @@ static int add_param(struct planner *planner, const char *fqn, const char *file,
     bool is_trained = dtype_is_float(value->dtype) && dtype_size(value->dtype) > 1;
     const struct param *like = is_trained ? most_alike(model, fqn, &value->shape) : NULL;
     const struct entry *master = param_state(like, MASTER);
-    json_t *step = planner_step(planner, "add", fqn);
+    json_t *step = planner_step(planner, "add", fqn), *states = json_array();
+    json_object_set_new(step, "states", states);
     if (master && like->group != NONE && cast_is_target(master->tensor->dtype)) {
         value = tensor_cast(planner->arena, value, master->tensor->dtype);
-        json_object_set_new(step, "master", recipe_of_value(planner, value));
+        add_state(states, MASTER, recipe_of_value(planner, value), false);
     }
     if (like && dtype_size(like->weight->tensor->dtype) > 1)
         value = tensor_cast(planner->arena, value, like->weight->tensor->dtype);
     json_object_set_new(step, "tensor", recipe_of_value(planner, value));
     if (like && like->group != NONE)
         json_object_set_new(step, "group", json_integer(like->group));
+    if (add_fresh_states(planner, fqn, states, err) < 0)
+        return -1;
     planner_report(planner, path_of_weight(planner->arena, fqn), "added as %s %s%s", dtype_name(value->dtype),
                    shape_text(&value->shape).text,
                    like && like->group != NONE

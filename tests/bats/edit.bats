@@ -107,6 +107,9 @@ dcp("stale", state)'
 	json_has config.json '.vision_config.num_hidden_layers == 2 and .text_config == {"num_hidden_layers": 3, "eps": 1e-05,
 		"layer_types": ["a", "a", "b"], "mlp_only_layers": [2], "scale": 2, "first_k_dense_replace": 2}'
 	grep -q '"scale": 2.0' config.json
+	ckptfs revert ckpt
+	ckptfs edit ckpt --lr-scale 2 --hf-assets assets
+	ckptfs cat ckpt export/hf/config.json | grep -q model_type
 }
 
 @test "layers that lie in one tensor are cut along its first axis" {
@@ -183,7 +186,7 @@ dcp("stale", state)'
 	ckptfs edit "$TRAINER" --set param_groups.json=groups.json --set model/score.weight=new.npy --set model/model.norm.weight.bin=norm.bin \
 		--set optim/lm_head.weight/step=nine.json --set extra/trainer_state/global_step=nine.json \
 		--set config.json/hidden_act=text.json --set extra/generation_config.json/top_k=nine.json
-	equal "$(ckptfs ls "$TRAINER" | row optim/score.weight/exp_avg dtype shape origin)" "float32 [3,12] missing"
+	equal "$(ckptfs ls "$TRAINER" | row optim/score.weight/exp_avg dtype shape origin)" "float32 [3,12] edited"
 	ckptfs convert "$TRAINER" out --to trainer
 	mount_at mnt out
 	equal "$(distinct mnt/model/model.norm.weight.bin) $(floats mnt/optim/lm_head.weight/step.bin)" "5 9"
@@ -194,6 +197,25 @@ dcp("stale", state)'
 	json_has out/generation_config.json '.top_k == 9'
 	refused ckptfs edit "$TRAINER" --set lm_head.weight=new.npy
 	says '\[3,12\].*\[37,12\]'
+}
+
+@test "a new parameter of a ZeRO run has a master and a step of its own" {
+	copy_case "$ZERO2" zero
+	forge 'npy("bias.npy", T([2], [0.1, 1]))'
+	ckptfs edit zero --set model/extra.bias=bias.npy
+	equal "$(ckptfs ls zero | row model/extra.bias dtype)" bfloat16
+	[[ $(members zero 1) == *" extra.bias" ]]
+	ckptfs convert zero out --to dcp
+	equal "$(ckptfs cat out model/extra.bias.bin | floats) $(ckptfs cat out optim/extra.bias/step.bin | floats)" "0.1 1 0"
+	refused ckptfs convert zero universal --to universal
+}
+
+@test "an average of the weights under extra/ is not left behind in silence" {
+	forge 'weights = {"layers.0.w": T([2]), "layers.1.w": T([2], start=5)}
+torch_save("ema.pt", {"model": weights, "ema": {f"module.{name}": T([2]) for name in weights}})'
+	refused ckptfs edit ema.pt --drop-layer 0
+	says 'extra/ema/module.layers.0.w' --drop
+	ckptfs edit ema.pt --drop extra/ema --drop-layer 0
 }
 
 @test "--set of a missing state primes the others" {
