@@ -9,7 +9,7 @@
 
 enum {
     TILE = 1024,               /* The sums of a tile stay in the first-level cache. */
-    BLOCK = 32 << 10,          /* The terms of a block stay in the second-level cache. */
+    BLOCK = 24 << 10,          /* The terms of a block stay in the second-level cache. */
     TERMS_AT_ONCE = 3,         /* More terms are read one at a time, so that their number costs no memory. */
     PRODUCT_BLOCK = 256 << 10, /* Each block of a product reads its right factor again. */
 };
