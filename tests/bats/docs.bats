@@ -34,7 +34,7 @@ blocks() {
 	mkdir run
 	ln -s "$CKPT" run/step-1
 	for step in 100 200 300; do ln -s "$LATER" "run/step-$step"; done
-	export BASE=base ADAPTER=$FIXTURES/safetensors-peft-trainer/ckpt
+	export LLM=$FIXTURES/safetensors-hf-trainer/ckpt BASE=base ADAPTER=$FIXTURES/safetensors-peft-trainer/ckpt
 	forge 'safetensors("base/model.safetensors", {f"model.layers.{layer}.self_attn.{name}_proj.weight": T([rows, 8])
         for layer in range(2) for name, rows in (("q", 8), ("v", 4))})'
 	blocks sh "$ROOT/docs/recipes.md" >recipes.sh
@@ -43,6 +43,7 @@ blocks() {
 	says 'optim/aux_head.bias/exp_avg' 'user.dtype="float32"' '__3_0.distcp'
 	[ -L repaired/__0_0.distcp ]
 	[ -s run.html ]
+	json_has edited/config.json '.vocab_size == 32064 and .tie_word_embeddings and .rms_norm_eps == 1e-5'
 	mount_at mnt repaired
 	equal "$(distinct mnt/optim/aux_head.weight/exp_avg.bin)" 0
 	[[ -s averaged/model.safetensors && -s blended/model.safetensors && -s merged/model.safetensors ]]
