@@ -50,6 +50,10 @@ static void add_trainer_state(struct export *export, const char *name)
     if (batch <= 0)
         report_note(report, "says train_batch_size 1 in trainer_state.json, since the source does not tell it; "
                             "transformers 4 would train with that, so correct it there, or use --like");
+    if (!value_is_set(value_get(state, "save_steps")))
+        report_note(report,
+                    "has no logging_steps, eval_steps or save_steps in trainer_state.json, and a resumed Trainer "
+                    "then takes 500 for each, whatever its arguments; add them there, or use --like");
     if (export->conversion->fit.step < 0)
         report_refusal(report, "nothing in the source tells its step");
     if (!value_is_set(value_get(state, "stateful_callbacks"))) /* The Trainer looks its own up when it next saves. */

@@ -28,6 +28,7 @@ common() {
 	ckptfs convert out like --like "$TRAINER"
 	exits 0 ckptfs convert out to --to trainer --world-size 2
 	says "give the new job the source's schedule: linear, with a warm-up of 0 steps, to 0 at step 3"
+	says 'no logging_steps'
 	never_says 'does not carry'
 	equal "$(jq -c '[.global_step, .train_batch_size]' to/trainer_state.json)" '[3,1]'
 	for back in like to; do

@@ -61,6 +61,7 @@ class _Recorder(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop = state.global_step >= self.job.stop
+        control.should_log = True  # A resumed Trainer takes its interval from the checkpoint.
         control.should_save = control.should_training_stop and self.job.save_in is not None
 
     def on_log(self, args, state, control, logs, **_):
