@@ -83,5 +83,6 @@ void spill_after_fork(void)
         close(spill.file->fd);
     file_free(spill.file);
     spill.file = NULL;
-    spill.end = spill.held = 0;
+    spill.end = 0;
+    spill.held = 0;
 }

@@ -130,7 +130,7 @@ static const struct term TERMS[] = {
     {"only", "GLOB", "keep just the paths that match", parse_only},
     {"skip", "GLOB", "drop the paths that match", parse_skip},
     {"rename", "FROM:TO", "replace a prefix of the names", parse_rename},
-    {"arch", "NAME", "the names and layouts of hf, megatron or torchtitan; layers only unstacks", parse_arch},
+    {"arch", "NAME", "the names and layouts of hf, megatron, torchtitan or maxtext; layers only unstacks", parse_arch},
     {"saved", NULL, "the pieces that each rank wrote; it takes no other term", parse_saved},
 };
 

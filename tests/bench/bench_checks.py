@@ -88,6 +88,11 @@ def state_pt(source, out, arch=""):
     same_tensors(source, tensors)
 
 
+def element_count(source, out):
+    count = sum(math.prod(fact["shape"]) for fact in source.truth.values())
+    require(int(out.read_text()) == count, "some elements are missing")
+
+
 def master_weights(source, out):
     weights = torch.load(out / "pytorch_model.bin", mmap=True) if out.is_dir() else safetensors.torch.load_file(out)
     tensors = {f"optim/{name}/fp32": weight for name, weight in weights.items()}

@@ -115,6 +115,25 @@ def ds_to_universal(checkpoint, out):
     return lambda: script.main(script.parse_arguments())
 
 
+def orbax_restore(checkpoint, out):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+    import numpy as np
+    import orbax.checkpoint as ocp
+
+    checkpointer = ocp.PyTreeCheckpointer()
+    jax.devices()
+
+    def work():
+        leaves = checkpointer.metadata(checkpoint).item_metadata.tree
+        options = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), leaves)
+        tree = checkpointer.restore(checkpoint, restore_args=options)
+        Path(out).write_text(str(sum(array.size for array in jax.tree.leaves(tree) if array.ndim)))
+        return tree
+
+    return work
+
+
 if __name__ == "__main__":
     os.environ["DS_ACCELERATOR"] = "cpu"
     work = globals()[sys.argv[1]](*sys.argv[2:])

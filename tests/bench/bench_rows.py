@@ -1,5 +1,6 @@
 """The rows of the benchmark: what is compared with what, and the target."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -122,6 +123,15 @@ def merges():
     yield Row("merge-30", work, "tenth-of-bytes", many, "itself on 3", few, 1 / 11, lambda peak: peak + 27 * 2 * MIB)
 
 
+def orbax():
+    """The memory is 64 MiB, and one of the largest chunks for each thread."""
+    peer, most = runs.python_peer("orbax_restore", checks.element_count), (64 + 32 * os.cpu_count()) * MIB
+    work = "export all of Orbax to state.pt"
+    yield Row(
+        "orbax-export", work, "orbax", STATE_PT, "restore to NumPy", peer, 2, lambda _: most, without_imports=True
+    )
+
+
 def indexing():
     peer = runs.python_peer("read_metadata", checks.piece_count)
     for name, work, ours, *targets in (
@@ -188,6 +198,7 @@ ROWS = [
         bounded,
     ),
     *loading(),
+    *orbax(),
     *indexing(),
     *timelines(),
     *scaling(),

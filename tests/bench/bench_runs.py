@@ -44,15 +44,23 @@ class Input:
     def __init__(self, name):
         self.folder = CACHE / name
         self.path = self.folder / "ckpt"
+        self.maker = "bench_orbax.py" if name == "orbax" else "bench_inputs.py"
+
+    @functools.cached_property
+    def python(self):
+        """The interpreter of the framework that writes it."""
+        if self.folder.name != "orbax":
+            return sys.executable
+        return Path(call([HERE.parent / "tools" / "python-env", "jax"]).strip(), "bin", "python")
 
     @functools.cached_property
     def truth(self):
-        script, stamp = HERE / "bench_inputs.py", self.folder / "made-by.sha256"
+        script, stamp = HERE / self.maker, self.folder / "made-by.sha256"
         version = hashlib.sha256(script.read_bytes()).hexdigest()
         if not stamp.exists() or stamp.read_text() != version:
             print(f"Making {self.folder}", file=sys.stderr)
             path = os.pathsep.join([str(HERE.parent / "interop" / "writers"), *sys.path])
-            call([sys.executable, script, self.folder.name, self.folder], env=os.environ | {"PYTHONPATH": path})
+            call([self.python, script, self.folder.name, self.folder], env=os.environ | {"PYTHONPATH": path})
             os.sync()  # so that write-back runs beside no measurement, and the pages can be evicted
             stamp.write_text(version)
         return json.loads((self.folder / "truth.json").read_text())
@@ -209,7 +217,7 @@ def python_peer(name, check):
 
     def contender(run):
         log = run.out.with_name("log")
-        sample = timed(run, [sys.executable, HERE / "bench_peers.py", name, run.source.path, run.out], log, env)
+        sample = timed(run, [run.source.python, HERE / "bench_peers.py", name, run.source.path, run.out], log, env)
         sample.work_seconds = float(log.read_text().split()[-1])
         run.check(check)
         return sample
