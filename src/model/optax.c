@@ -24,7 +24,7 @@ bool optax_is_count(const struct entry *extra)
 }
 
 /* The count of opt_state.0.mu.w is opt_state.0.count. Under NNX both keys end in `.value`. */
-static const struct entry *count_of(const struct entry *mu, const entry_list *counts)
+const struct entry *optax_count_of(const struct entry *mu, const entry_list *counts)
 {
     vec_each (count, counts) {
         const char *key = (*count)->saved_key;
@@ -41,7 +41,7 @@ static void translate(struct builder *builder, const struct param *param, const 
     if (param->state_count != COUNT_OF(MOMENTS) || !moments[0] || !moments[1] || moments[0]->form != FORM_POINT ||
         moments[1]->form != FORM_POINT)
         return;
-    const struct entry *count = count_of(moments[0], counts);
+    const struct entry *count = optax_count_of(moments[0], counts);
     struct param *copy = builder_copy_param(builder, param, 1);
     double steps;
     copy->state_count = copy->missing_count = 0;

@@ -11,3 +11,5 @@ const struct model *optax_to_torch(const struct model *model) NEVER_NULL;
 const char *optax_field(const char *state);
 /* Whether an extra is the count of some transformation. */
 bool optax_is_count(const struct entry *extra);
+/* The one among these counts that goes with a state `mu`, or NULL. */
+const struct entry *optax_count_of(const struct entry *mu, const entry_list *counts);

@@ -29,7 +29,8 @@ static const struct size_rule {
 };
 
 static const char *const TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
-static const char *const LAYER_COUNTS[] = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", NULL};
+static const char *const LAYER_COUNTS[] = {"num_hidden_layers",  "n_layer", "n_layers", "num_layers", "depth",
+                                           "encoder_num_layers", NULL};
 static const char *const ENCODER_COUNTS[] = {"encoder_layers", "num_encoder_layers", NULL};
 static const char *const DECODER_COUNTS[] = {"decoder_layers", "num_decoder_layers", NULL};
 /* Lists with an item for each layer, lists of layers' numbers, and counts of the first layers that are of one kind. */
@@ -43,8 +44,9 @@ static const char *const FIRST_LAYERS[] = {"first_k_dense_replace", "num_dense_l
 static const char *const BY_NUMBER[] = {"sliding_window_pattern",
                                         "decoder_sparse_step",
                                         "moe_layer_freq",
-                                        "*_period",
-                                        "*_interval",
+                                        "*layer_period",
+                                        "*layer_interval",
+                                        "*attention_interval",
                                         "scale_attn_by_inverse_layer_idx",
                                         "use_sliding_window",
                                         NULL};

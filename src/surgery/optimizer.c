@@ -1,10 +1,12 @@
 /* --reset-state GLOB and --lr-scale X */
 #include <math.h>
+#include <stdio.h>
 
 #include "base/checked.h"
 #include "codec/pickle_build.h"
 #include "convert/scheduler.h"
 #include "model/groups.h"
+#include "model/optax.h"
 #include "model/priming.h"
 #include "model/steps.h"
 #include "surgery/planner.h"
@@ -13,6 +15,19 @@
 static bool counts_steps(const struct param *param)
 {
     return param_state(param, "exp_avg_sq") || param_state(param, "exp_inf");
+}
+
+/* Orbax does not save the kind of optimizer, but these states start at zero under all of optax's. */
+static int plan_fresh_optax(const struct param *param, initial_states *fresh, struct error *err)
+{
+    for (size_t i = 0; i < param->state_count; i++) {
+        struct initial_state state = {.dtype = param->states[i]->tensor->dtype};
+        if (!text_matches_any(param->states[i]->state, (const char *const[]){"mu", "nu", "nu_max", "trace", NULL}))
+            return fail(err, EINVAL, "what %s starts with is not known; give it with --set", param->states[i]->path);
+        snprintf(state.name, sizeof state.name, "%s", param->states[i]->state);
+        vec_push(fresh, state);
+    }
+    return 0;
 }
 
 /* Returns how many states it has reset. */
@@ -25,7 +40,9 @@ static int reset_param(struct planner *planner, const char *glob, const struct p
         is_named |= glob_matches(glob, param->states[i]->path) && !text_is(param->states[i]->state, MASTER);
     if (!is_named)
         return 0;
-    int rc = check_states_are_plain(param, err) < 0 ? -1 : plan_fresh(planner->model, param, &fresh, err);
+    int rc = check_states_are_plain(param, err) < 0   ? -1
+             : planner->model->from->traits.is_pytree ? plan_fresh_optax(param, &fresh, err)
+                                                      : plan_fresh(planner->model, param, &fresh, err);
     for (size_t i = 0; rc >= 0 && i < fresh.count; i++) {
         const struct entry *state = param_state(param, fresh.at[i].name);
         double number;
@@ -71,6 +88,37 @@ static int reset_shared_steps(struct planner *planner, const bool *is_reset, str
     return 0;
 }
 
+/* optax keeps one count beside all the moments of a transformation. The schedule's count is another, and stays. */
+static int reset_optax_counts(struct planner *planner, const bool *is_reset, struct error *err)
+{
+    const struct model *model = planner->model;
+    entry_list counts = {0};
+    const struct param **members = arena_alloc(planner->arena, 2 * model->extras.count, sizeof *members);
+    for (size_t i = 0; i < model->extras.count; i++)
+        if (optax_is_count(model_extra_at(model, (int64_t)i)))
+            vec_push(&counts, model_extra_at(model, (int64_t)i));
+    model_each_param (param, model) {
+        const struct entry *mu = param_state(param, "mu"), *count = mu ? optax_count_of(mu, &counts) : NULL;
+        if (count && param_state(param, "nu"))
+            members[2 * count->number + is_reset[param->number]] = param;
+    }
+    int rc = 0;
+    vec_each (count, &counts) {
+        const struct param *kept = members[2 * (*count)->number], *reset = members[2 * (*count)->number + 1];
+        if (reset && kept && !planner->plan->inexact)
+            rc = fail(err, EINVAL,
+                      "%s shares %s with %s, so its moments would be corrected as old ones; reset all, or --inexact "
+                      "resets them all the same",
+                      reset->fqn, (*count)->path, kept->fqn);
+        if (!reset || kept)
+            continue;
+        planner_tensor(planner, *count, recipe_of_fill((uint8_t[MAX_ELEMENT_BYTES]){0}, (*count)->tensor->dtype));
+        planner_report(planner, (*count)->path, "reset to 0");
+    }
+    vec_free(&counts);
+    return rc;
+}
+
 int plan_reset_state(struct planner *planner, const char *glob, struct error *err)
 {
     const struct model *model = planner->model;
@@ -97,7 +145,9 @@ int plan_reset_state(struct planner *planner, const char *glob, struct error *er
             return -1;
         matches |= count || is_whole[param->number];
     }
-    return matches ? reset_shared_steps(planner, is_whole, err) : no_such_name(planner, glob, err);
+    if (!matches)
+        return no_such_name(planner, glob, err);
+    return (model->from->traits.is_pytree ? reset_optax_counts : reset_shared_steps)(planner, is_whole, err);
 }
 
 /* The keys under which groups and schedulers keep rates. The lowest rate is among them, so the whole curve scales. */

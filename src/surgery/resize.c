@@ -11,11 +11,11 @@
 
 /* A new row has had no gradient, so what sums gradients starts at zero. What divides a step must not: a row with a
  * second moment of zero and an old step count would take huge first steps. TorchRec's table stands before its names. */
-static const char *const START_AT_ZERO[] = {"exp_avg",   "momentum_buffer", "grad_avg", "prev",
-                                            "prev_iter", "row_counter",     NULL};
+static const char *const START_AT_ZERO[] = {
+    "exp_avg", "momentum_buffer", "grad_avg", "prev", "prev_iter", "row_counter", "mu", "trace", NULL};
 static const char *const START_AT_MEAN[] = {
-    MASTER,           "ax",        "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta",
-    "variance",       "sum",       "step_size",  "row_var",        "col_var", "momentum2",  "exp_avg_sq_row",
+    MASTER,           "nu",        "nu_max", "ax",        "exp_avg_sq", "max_exp_avg_sq", "exp_inf",   "square_avg",
+    "acc_delta",      "variance",  "sum",    "step_size", "row_var",    "col_var",        "momentum2", "exp_avg_sq_row",
     "exp_avg_sq_col", "momentum1", NULL};
 
 struct resizing {

@@ -125,6 +125,31 @@ dcp("stale", state)'
 	says 'first axes differ' convert
 }
 
+@test "Megatron's arguments, schedule and shared step follow the edits" {
+	copy_case "$FIXTURES/megatron-dp-reshardable" run
+	exits 0 ckptfs edit run --copy-layer 0:1 --lr-scale 0.5 --reset-state optim
+	never_says ckptfs:
+	ckptfs convert run out --to megatron
+	equal "$(ckptfs cat out extra/args.json | grep -c '"\(encoder_\)\?num_layers": 3')" 2
+	equal "$(ckptfs cat out extra/opt_param_scheduler.json | jq -c '[.max_lr, .min_lr]')" "[0.01,0.0005]"
+	equal "$(ckptfs cat out param_groups.json | jq -c '[.[].step]')" "[0,0]"
+}
+
+@test "optax's moments are resized and reset, and its count only with all of them" {
+	rm -r ckpt
+	copy_case "$FIXTURES/orbax-linen-adamw"
+	ckptfs edit ckpt --resize Embed_0.embedding:0=30
+	grown optim/Embed_0.embedding/mu 24 24 0 30 zero
+	grown optim/Embed_0.embedding/nu 24 24 0 30 mean
+	refused ckptfs edit ckpt --reset-state head.bias
+	says 'shares extra/opt_state/1/0/count'
+	ckptfs edit ckpt --reset-state optim
+	ckptfs convert ckpt out --to orbax
+	ckptfs diff ckpt out model optim
+	equal "$(ckptfs cat ckpt extra/opt_state/1/0/count.bin | numbers d4)" 0
+	same extra/opt_state/1/2/count extra/opt_state/1/2/count
+}
+
 @test "one of several stacks of layers must be named" {
 	forge 'safetensors("two.safetensors", {f"{side}.block.{n}.w": T([1], [n]) for side in ("encoder", "decoder") for n in range(2)})'
 	refused ckptfs edit two.safetensors --drop-layer 0
