@@ -3,7 +3,7 @@ fuzzing = ' '.join(get_option('c_args')).contains('fuzzer-no-link')
 
 made = custom_target('made', output: 'made', command: [find_program('python3'), files('make_seeds.py'), '@OUTPUT@'])
 
-foreach name : ['pickle', 'unfold', 'zip', 'tar', 'json', 'yaml', 'npy', 'safetensors', 'spec', 'checkpoint', 'fixture']
+foreach name : ['pickle', 'unfold', 'zip', 'tar', 'json', 'yaml', 'npy', 'safetensors', 'spec', 'mapping', 'checkpoint', 'fixture']
   program = executable('fuzz-' + name, name + '.c', 'input.c', fuzzing ? [] : 'replay.c',
     dependencies: core,
     link_args: fuzzing ? ['-fsanitize=fuzzer'] : [],
