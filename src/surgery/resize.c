@@ -12,11 +12,11 @@
 /* A new row has had no gradient, so what sums gradients starts at zero. What divides a step must not: a row with a
  * second moment of zero and an old step count would take huge first steps. TorchRec's table stands before its names. */
 static const char *const START_AT_ZERO[] = {
-    "exp_avg", "momentum_buffer", "grad_avg", "prev", "prev_iter", "row_counter", "mu", "trace", NULL};
+    "exp_avg", "momentum_buffer", "grad_avg", "prev", "prev_iter", "row_counter", "mu", "trace", "mu", NULL};
 static const char *const START_AT_MEAN[] = {
     MASTER,           "nu",        "nu_max", "ax",        "exp_avg_sq", "max_exp_avg_sq", "exp_inf",   "square_avg",
     "acc_delta",      "variance",  "sum",    "step_size", "row_var",    "col_var",        "momentum2", "exp_avg_sq_row",
-    "exp_avg_sq_col", "momentum1", NULL};
+    "exp_avg_sq_col", "momentum1", "nu",     NULL};
 
 struct resizing {
     struct planner *planner;

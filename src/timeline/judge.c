@@ -391,7 +391,7 @@ static void judge_halts(struct judge *judge)
 /* States swing with the gradients and fade while there are none, so only a rise above all earlier steps counts. */
 static void judge_states(struct judge *judge, const char *state, enum measure measure)
 {
-    static const char *const of_squares[] = {"*_sq*", "*square*", "*var*", "sum", "*momentum2", NULL};
+    static const char *const of_squares[] = {"*_sq*", "*square*", "*var*", "sum", "*momentum2", "nu", NULL};
     double power = measure == MEASURE_RMS && text_matches_any(state, of_squares) ? 2 : 1;
     series_list all = {0};
     struct trend trend;
@@ -431,6 +431,7 @@ static void judge_all_states(struct judge *judge)
         }
     }
     judge_states(judge, "exp_avg", MEASURE_UPDATE);
+    judge_states(judge, "mu", MEASURE_UPDATE);
     map_free(&seen);
 }
 

@@ -174,7 +174,7 @@ static void place_track(struct grid *grid, const struct track *track)
         return;
     }
     const char *name = state_measure_name(grid, track);
-    if (text_is(track->state, "exp_avg"))
+    if (text_is(track->state, "exp_avg") || (text_is(track->state, "mu") && track->count > 1))
         tracks[OF_FIRST_MOMENT] = track;
     if (track->count > 1 &&
         (grid->measures.count < RUN_MEASURES + MOST_STATES || map_get_in(&grid->numbers, &grid->measures, name)))

@@ -60,11 +60,12 @@ static double number_or(struct value value, double otherwise)
     return value_number(value, &number) ? number : otherwise;
 }
 
-/* The second moment that goes with an exp_avg, or NULL. */
+/* The second moment that goes with an exp_avg or with optax's mu, or NULL. */
 static const struct entry *second_moment_of(const struct model *model, const struct entry *entry)
 {
-    const struct entry *second =
-        text_is(entry->state, "exp_avg") ? param_state(param_of(model, entry), "exp_avg_sq") : NULL;
+    const struct entry *second = text_is(entry->state, "exp_avg") ? param_state(param_of(model, entry), "exp_avg_sq")
+                                 : text_is(entry->state, "mu")    ? param_state(param_of(model, entry), "nu")
+                                                                  : NULL;
     return can_pair(entry, second) ? second : NULL;
 }
 

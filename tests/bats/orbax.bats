@@ -151,3 +151,16 @@ tree("deep", ["a"] * 200); write("msgpack/checkpoint", b"\x81\xa1a" * 200)'
 	ckptfs convert out back --like "$source/ckpt" --inexact
 	equal "$(ckptfs sum back model optim)" "$(ckptfs sum "$source/ckpt" model optim)"
 }
+
+@test "timeline takes mu and nu for Adam's moments" {
+	forge_orbax 'import random
+random.seed(0)
+for step in range(1, 13):
+    scales = {"params.w": 1, "opt_state.0.mu.w": 0.01, "opt_state.0.nu.w": 1e-9 if step == 9 else 1e-3}
+    tree(f"run/{step}", *[name.split(".") for name in scales])
+    for name, scale in scales.items():
+        write(f"run/{step}/{name}/.zarray", zarr2([64, 64], [64, 64]))
+        write(f"run/{step}/{name}/0.0", struct.pack("<4096f", *[scale * random.uniform(1, 1.01) for _ in range(4096)]))'
+	run ckptfs timeline run
+	says 'optim/w/mu.9.update'
+}
