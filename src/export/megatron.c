@@ -48,18 +48,39 @@ static const char *spelt(struct arena *arena, struct spelling spelling, bool is_
                         is_fused ? NORMS[spelling.row].fused : NORMS[spelling.row].alone, spelling.rest);
 }
 
+/* The template's name for one of the source's weights. */
+static const char *name_in_template(struct megatron_writer *writer, const char *name)
+{
+    struct arena *arena = &writer->export->arena;
+    struct spelling spelling = spelling_of(arena, name);
+    return !spelling.layer || model_param(writer->template, name)
+               ? name
+               : spelt(arena, spelling, !text_is(name, spelt(arena, spelling, true)));
+}
+
+/* The legacy format has the live names of Megatron's own layers. In torch_dist, those store their two norms as parts of
+ * linear layers, unless their attention is latent. */
+static const char *stored_key(struct arena *arena, const struct model *model, const char *name)
+{
+    static const char input[] = "input_layernorm.";
+    struct spelling spelling = spelling_of(arena, name);
+    const char *at = strstr(name, input),
+               *layer = at ? arena_strndup(arena, name, (size_t)(at - name)) : spelling.layer;
+    if (!layer || spelling.row || !model_param(model, arena_format(arena, "%s%sweight", layer, input)) ||
+        !model_param(model, arena_format(arena, "%sself_attention.linear_qkv.weight", layer)))
+        return name;
+    return at ? arena_format(arena, "%sself_attention.linear_qkv.layer_norm_%s", layer, at + strlen(input))
+              : spelt(arena, spelling, true);
+}
+
 /* Megatron's own layers and Transformer Engine's disagree about the norms before experts and in latent attention. */
 static const char *key_in_job(struct megatron_writer *writer, const char *key)
 {
     struct arena *arena = &writer->export->arena;
     struct spelling spelling = spelling_of(arena, key);
     const char *layers = value_string(value_get(writer->given, "transformer_impl"));
-    if (!spelling.layer || (writer->template && model_param(writer->template, key)))
-        return key;
-    if (writer->template)
-        return spelt(arena, spelling, !text_is(key, spelt(arena, spelling, true)));
     const char *own = value_string(value_get(megatron_args(writer->source), "transformer_impl"));
-    if (writer->pattern && (!layers || text_is(layers, own)))
+    if (!spelling.layer || writer->template || (writer->pattern && (!layers || text_is(layers, own))))
         return key;
     bool is_local = text_is(layers, "local");
     bool is_latent =
@@ -87,7 +108,7 @@ static void compare_with_template(struct megatron_writer *writer)
     struct map keys = {0};
     vec_each (weight, &writer->weights) {
         struct shape_text own = shape_text(&weight->source->weight->tensor->shape);
-        map_put(&keys, weight->key, weight);
+        map_put(&keys, weight->pattern ? weight->pattern->fqn : "", weight);
         if (!weight->pattern || !weight->pattern->weight)
             report_difference(writer->report, (struct difference){"name", weight->source->fqn, own.text, "absent"});
         else if (!fits_shape(writer, weight))
@@ -120,9 +141,11 @@ static void find_weights(struct megatron_writer *writer)
                            fqn_is_id(param->fqn) ? "name them with --names" : "`ckptfs check` may say why");
         if (!param->weight)
             continue;
-        struct megatron_weight weight = {.key = key_in_job(writer, param->fqn), .source = param};
-        weight.pattern =
-            writer->pattern ? model_param(writer->pattern, writer->template ? weight.key : param->fqn) : NULL;
+        const char *name = writer->template ? name_in_template(writer, param->fqn) : param->fqn;
+        const struct model *namer = writer->template ? writer->template : writer->source;
+        struct megatron_weight weight = {.key = key_in_job(writer, stored_key(&writer->export->arena, namer, name)),
+                                         .source = param,
+                                         .pattern = writer->pattern ? model_param(writer->pattern, name) : NULL};
         if (writer->has_optimizer)
             decide_training(writer, &weight);
         vec_push(&writer->weights, weight);
@@ -374,6 +397,33 @@ static void choose_layout(struct megatron_writer *writer)
     megatron_record(writer, "async_save", no);
 }
 
+/* Takes over a model that a mapping has made, or reports why it has made none. */
+static const struct model *mapped_or(struct megatron_writer *writer, const struct model *mapped,
+                                     const struct model *otherwise, const struct error *err)
+{
+    if (!mapped)
+        report_refusal(writer->report, "%s", err->text);
+    return mapped ? export_keep(writer->export, mapped) : otherwise;
+}
+
+/* torch_dist always stacks the experts. A job whose layers may differ wants those numbered, even if they are alike. */
+static void choose_stacks(struct megatron_writer *writer)
+{
+    static const char numbered[] = "mlp.experts.local_experts.{expert}", stacked[] = "mlp.experts.experts";
+    struct value frequency = value_get(writer->given, "moe_layer_freq");
+    const struct model *source = writer->source, *template = writer->template;
+    struct error err;
+    if (!template && value_is_set(frequency) && value_int_or(frequency, 0) != 1)
+        source =
+            mapped_or(writer, arch_show(source, ARCH_LAYERS, &writer->export->options->arch, NULL, &err), source, &err);
+    source = mapped_or(writer, arch_stack(source, numbered, stacked, &err), source, &err);
+    if (template)
+        template = mapped_or(writer, arch_stack(template, numbered, stacked, &err), template, &err);
+    writer->pattern = writer->pattern == writer->source ? source : template;
+    writer->source = writer->export->source = source;
+    writer->template = template;
+}
+
 void plan_megatron(struct export *export)
 {
     const struct model *source = export->source, *template = export->options->target ? NULL : export->options->like;
@@ -387,6 +437,7 @@ void plan_megatron(struct export *export)
                                      .common = value_new_dict(export->values, NULL, 0)};
     struct error stale;
     megatron_begin_args(&writer);
+    choose_stacks(&writer);
     find_weights(&writer);
     if (!writer.report->differences.count) {
         megatron_describe_model(&writer);
@@ -395,7 +446,7 @@ void plan_megatron(struct export *export)
             megatron_describe_run(&writer);
         else
             report_note(writer.report, "has only the weights, so Megatron starts a new run from them");
-        if (masters_check_sample(source, &stale) < 0)
+        if (masters_check_sample(writer.source, &stale) < 0)
             report_inexact(writer.report, "%s", stale.text);
         add_files(&writer);
     }

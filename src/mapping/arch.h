@@ -36,3 +36,5 @@ const struct model *arch_show(const struct model *model, const char *arch, const
  * knows are left for the conversion to compare, unless a mapping has to lead from them. */
 const struct model *arch_convert(const struct model *model, const char *arch, const struct arch_options *options,
                                  struct problems *notes, struct error *err);
+/* Makes one stack of a model's tensors, as the line `stacked NUMBERED as STACKED` of a mapping would. */
+const struct model *arch_stack(const struct model *model, const char *numbered, const char *stacked, struct error *err);

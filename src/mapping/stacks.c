@@ -200,3 +200,11 @@ const struct model *stack_redo(struct mapper *mapper, const struct stack *stack,
     map_free(&piles.by_member);
     return stacked;
 }
+
+const struct model *arch_stack(const struct model *model, const char *numbered, const char *stacked, struct error *err)
+{
+    struct mapper mapper = {.options = &(struct arch_options){0}};
+    model = stack_redo(&mapper, &(struct stack){.numbered = numbered, .stacked = stacked}, model, NULL, err);
+    arena_free(&mapper.arena);
+    return model;
+}
