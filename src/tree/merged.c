@@ -1,10 +1,13 @@
 #include "tree/merged.h"
 
+#include <assert.h>
+
 #include "base/checked.h"
 #include "base/threads.h"
 
 static struct checkpoint *merge_subtrees(const struct merge_plan *plan, struct error *err)
 {
+    assert(plan->inputs && plan->count > 0);
     const struct settings *settings = plan->inputs[0]->checkpoint->settings;
     struct merge_options options = {.inexact = settings->overlay.inexact,
                                     .if_not_finite = plan->if_not_finite,
