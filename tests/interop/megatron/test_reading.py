@@ -30,7 +30,7 @@ SAVES = {
     "experts-pp": [megatron("qwen3-moe", 4, f"{DISTRIBUTED} {EP2} {PP2}")],
     "experts-tp": [megatron("mixtral", 4, f"{DISTRIBUTED} {EP2} {TP2}"), without_sequence_parallelism],
     "experts-whole-tp": [megatron("mixtral", 2, f"{DISTRIBUTED} {EP2} {TP2} {WHOLE}"), without_sequence_parallelism],
-    "prediction": [megatron("llama", 2, f"{DISTRIBUTED} {PP2} --mtp-num-layers 1"), with_prediction_layers],
+    "prediction": [megatron("qwen2", 2, f"{DISTRIBUTED} {PP2} --mtp-num-layers 1"), with_prediction_layers],
     "experts-grouped": [megatron("mixtral", 2, f"{DISTRIBUTED} {EP2}"), with_grouped_order],
     "latent-shared-experts": [megatron("deepseek-v3", 4, f"{DISTRIBUTED} {EP2} {PP2}")],
     "gathered": [megatron("llama-tied", 4, f"{DISTRIBUTED} {PP2} {BUCKETS}"), with_gathered_buffers],
