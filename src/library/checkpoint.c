@@ -113,7 +113,7 @@ static int open_top(struct ckptfs_checkpoint *checkpoint, const char *path, cons
     int rc = tree_resolve(checkpoint->tree, "", 0, &root, err) < 0 ? -1 : node_enter(&root, err);
     if (rc == 0 && !root.subtree)
         rc = tree_refuse_run(checkpoint->tree, path, err);
-    if (rc == 0 && checkpoint->primes)
+    else if (rc == 0 && checkpoint->primes)
         rc = prime(&root, err);
     if (rc == 0 && (!view || !*view)) {
         checkpoint->top = node_copy(&root);
