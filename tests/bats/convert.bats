@@ -33,7 +33,7 @@ extra() {
 
 # like_itself CASE: whatever is not refused has the values of the live training objects.
 like_itself() {
-	local refusals='*/@(*universal*|*nemo-tar|*optimizer-object|*of-numpy|*torchscript|*torchsnapshot|*missing-iter|xla-manager|*model-space)'
+	local refusals='*/@(*universal*|*nemo-tar|*optimizer-object|*of-numpy|*torchscript|*torchsnapshot|*-aggregated|*missing-iter|xla-manager|*model-space)'
 	[[ ! -e $1/param-names.txt ]] || return 0
 	# shellcheck disable=SC2053 # It is a pattern.
 	if [[ $1 == $refusals ]]; then
