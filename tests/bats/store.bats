@@ -109,7 +109,7 @@ mirror_is_current() {
 	for limit in 24 64; do
 		(
 			ulimit -n "$limit"
-			ckptfs stats mirror | cmp - wanted
+			ckptfs stats mirror --state "state$limit" | cmp - wanted
 			ckptfs check mirror --threads 64
 			ckptfs export mirror views/dim0=50/export/dcp "out$limit"
 		)
