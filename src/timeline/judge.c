@@ -247,8 +247,9 @@ static void judge_movement(struct judge *judge, const struct series *series, con
         struct range range = range_at(series, trend, step, first, step > first ? calm : usual);
         bool can_fall = measure == MEASURE_MOVEMENT && step > first && trend->voters[step] &&
                         (track->count >= FEWEST_TO_SLOW_DOWN || track->at[step].distance == 0);
+        bool is_unsteady = step == first || (is_coarse(track) && track->ndim < 2); /* Norms move in fits. */
         if (now > range.high)
-            judge_excess(judge, series, trend, step, measure, now - range.high, step > first ? floor : 2 * floor);
+            judge_excess(judge, series, trend, step, measure, now - range.high, is_unsteady ? 2 * floor : floor);
         else if (now < range.low && can_fall)
             judge_excess(judge, series, trend, step, measure, now - range.low, is_coarse(track) ? 2 * floor : floor);
         if (judge->timeline->anomalies.count > known && isnan(calm))

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import select
 import subprocess
 
 FLAGS = (
@@ -22,7 +23,7 @@ class Browser:
         self.unread, self.calls, self.events, self.session = b"", 0, [], {}
         target = self.call("Target.createTarget", url="about:blank")
         self.session = self.call("Target.attachToTarget", flatten=True, **target)
-        for domain in ("Page", "Runtime", "Network", "Log"):
+        for domain in ("Page", "Runtime", "Network", "Log", "Inspector"):
             self.call(f"{domain}.enable")
 
     def close(self):
@@ -32,6 +33,7 @@ class Browser:
 
     def _receive(self):
         while b"\0" not in self.unread:
+            assert select.select([self.process.stdout], [], [], 300)[0], "Chromium hangs"
             more = os.read(self.process.stdout.fileno(), 1 << 20)
             assert more, "Chromium has ended"
             self.unread += more
@@ -40,6 +42,7 @@ class Browser:
         if "method" in message:
             self.events.append(message)
         assert message.get("method") != "Page.javascriptDialogOpening", "the page ran a script that was data"
+        assert message.get("method") != "Inspector.targetCrashed", "the page has crashed"
         return message
 
     def call(self, method, **params):
