@@ -236,8 +236,8 @@ static int add_param(struct planner *planner, const char *fqn, const char *file,
                    like && like->group != NONE
                        ? arena_format(planner->arena, ", in group %lld like %s", (long long)like->group, like->fqn)
                        : "");
-    if (is_usual_alias(fqn) && planner->config_path &&
-        (find_implied_owner(planner, fqn) || planner->config_is_outside || planner->config_is_args))
+    /* A head that has a weight of its own is not tied. A layer may have an `output.weight` too. */
+    if (is_usual_alias(fqn) && !strpbrk(fqn, "0123456789") && value->shape.ndim > 1)
         config_follow_tie(planner, false);
     return 0;
 }

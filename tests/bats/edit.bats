@@ -109,7 +109,10 @@ dcp("stale", state)'
 	grep -q '"scale": 2.0' config.json
 	ckptfs revert ckpt
 	ckptfs edit ckpt --lr-scale 2 --hf-assets assets
-	ckptfs cat ckpt export/hf/config.json | grep -q model_type
+	ckptfs cat ckpt model/output.weight.npy >head.npy
+	ckptfs edit ckpt --drop output.weight --set model/output.weight=head.npy
+	ckptfs cat ckpt export/hf/config.json >config.json
+	json_has config.json '.model_type == "x" and .tie_word_embeddings == false'
 }
 
 @test "layers that lie in one tensor are cut along its first axis" {
