@@ -195,7 +195,8 @@ static int resize_tie(struct resizing *resizing, const param_list *names, struct
         return -1;
     vec_each (name, names)
         for (size_t i = 0; i < (*name)->state_count; i++)
-            if ((*name)->states[i] != master && resize_entry(resizing, *name, (*name)->states[i], NULL, err) < 0)
+            if (!(master && (*name)->states[i] == master) &&
+                resize_entry(resizing, *name, (*name)->states[i], NULL, err) < 0)
                 return -1;
     config_follow_size(resizing->planner, names, resizing->axis, old, resizing->size);
     return 0;

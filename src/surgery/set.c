@@ -149,7 +149,7 @@ static int set_tensor(struct planner *planner, const struct entry *entry, const 
 {
     const struct param *param = entry->role == ROLE_EXTRA ? NULL : model_param_at(planner->model, entry->number);
     struct tensor *value = read_tensor(planner, file, entry->tensor, err);
-    if (!value || (entry->origin == ORIGIN_MISSING && prime_others(planner, param, entry, err) < 0))
+    if (!value || (param && entry->origin == ORIGIN_MISSING && prime_others(planner, param, entry, err) < 0))
         return -1;
     bool is_weight = param && (!entry->state || text_is(entry->state, MASTER));
     if (is_weight && set_weight(planner, param, value, err) < 0)
@@ -220,7 +220,7 @@ static int add_param(struct planner *planner, const char *fqn, const char *file,
     const struct entry *master = param_state(like, MASTER);
     json_t *step = planner_step(planner, "add", fqn), *states = json_array();
     json_object_set_new(step, "states", states);
-    if (master && like->group != NONE && cast_is_target(master->tensor->dtype)) {
+    if (like && master && like->group != NONE && cast_is_target(master->tensor->dtype)) {
         value = tensor_cast(planner->arena, value, master->tensor->dtype);
         add_state(states, MASTER, recipe_of_value(planner, value), false);
     }
