@@ -6,3 +6,10 @@
 
 /* Reads the header alone. Safe from any thread. */
 int item_locate(struct packed item, struct array *array, struct error *err);
+
+enum { SMALL_ITEM_BYTES = 8 << 10 };
+
+/* Reads a small item whole, with one read, into `bytes`, where its first element is then at the result's `skip`. The
+ * result has no storage and no CRC, and is valid until this thread calls again. It is NULL for an item that is larger,
+ * that is not stored plainly, or that cannot be read; item_locate() takes all of those. Safe from any thread. */
+const struct array *item_read_small(struct packed item, uint8_t bytes[SMALL_ITEM_BYTES]);

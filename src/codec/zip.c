@@ -59,6 +59,20 @@ bool zip_is_complete(struct window window)
     return find_directory(window, &directory, &ignored) == 0;
 }
 
+size_t zip_blank_checksums(uint8_t *bytes, size_t length)
+{
+    if (length < END_SIZE || memcmp(bytes + length - END_SIZE, END, 4) != 0)
+        return 0;
+    const uint8_t *end = bytes + length - END_SIZE;
+    uint64_t size = load_le(end + 12, 4), start = load_le(end + 16, 4);
+    if (load_le(end + 20, 2) || !range_fits(start, size, length - END_SIZE))
+        return 0;
+    for (uint64_t at = start; at + CENTRAL_SIZE <= start + size;
+         at += CENTRAL_SIZE + load_le(bytes + at + 28, 2) + load_le(bytes + at + 30, 2) + load_le(bytes + at + 32, 2))
+        memset(bytes + at + 16, 0, 4);
+    return start;
+}
+
 /* The zip64 field holds only the numbers that overflowed, in this order. */
 static void widen(struct zip_entry *entry, const uint8_t *extra, size_t length)
 {

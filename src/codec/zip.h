@@ -27,6 +27,9 @@ int zip_salvage(struct zip *zip, struct window window, struct error *err);
 void zip_close(struct zip *zip);
 /* Whether it ends as a finished zip does. */
 bool zip_is_complete(struct window window);
+/* Zeroes the CRCs in the directory of a whole zip in memory, so that zips which differ only in their data have equal
+ * directories. Returns where the directory starts, or 0 if the zip ends in a comment or needs its zip64 record. */
+size_t zip_blank_checksums(uint8_t *bytes, size_t length);
 
 struct zip_entry *zip_find(const struct zip *zip, const char *name);
 int zip_locate(const struct zip *zip, struct zip_entry *entry, struct packed *data, struct error *err);

@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/threads.h"
+#include "codec/item.h"
 #include "tensor/arithmetic.h"
 #include "tensor/cast.h"
 #include "tensor/derivation.h"
@@ -148,26 +149,50 @@ static int convert(struct tensor *tensor, enum dtype dtype, const struct selecti
     return rc;
 }
 
+/* Sets the strides of the source, which are NULL for C order. Returns how many bytes of it come before the part. */
+static uint64_t aim_transfer(struct transfer *transfer, const struct piece *piece, const int64_t *strides,
+                             const struct selection *part)
+{
+    int64_t plain_strides[MAX_AXES], size = (int64_t)dtype_size(transfer->dtype), first = -piece->flat_start;
+    contiguous_strides(piece->size, part->ndim, plain_strides);
+    strides = strides ? strides : plain_strides;
+    for (int axis = 0; axis < part->ndim; axis++) {
+        const struct selected_axis *selected = &part->axes[axis];
+        first += (selected->start - piece->start[axis]) * strides[axis];
+        transfer->axes[axis].from = selected->size > 1 ? selected->step * strides[axis] * size : 0;
+    }
+    return (uint64_t)(first * size);
+}
+
 static int read_window(enum dtype dtype, const struct piece *piece, const struct source *source,
                        const struct selection *part, char *out, struct error *err)
 {
     struct transfer transfer;
     char *to = start_transfer(&transfer, dtype, part, out);
-    int64_t plain_strides[MAX_AXES], size = (int64_t)dtype_size(dtype), first = -piece->flat_start;
-    contiguous_strides(piece->size, part->ndim, plain_strides);
-    const int64_t *strides = source->strides ? source->strides : plain_strides;
-    for (int axis = 0; axis < part->ndim; axis++) {
-        const struct selected_axis *selected = &part->axes[axis];
-        first += (selected->start - piece->start[axis]) * strides[axis];
-        transfer.axes[axis].from = selected->size > 1 ? selected->step * strides[axis] * size : 0;
-    }
+    uint64_t before = aim_transfer(&transfer, piece, source->strides, part);
     struct window plain;
     struct packed packed = source_packed(source);
     if (unpack_acquire(&packed, &plain, err) < 0)
         return -1;
-    int rc = transfer_from_file(&transfer, plain, source->skip + (uint64_t)(first * size), source->fixes, to, err);
+    int rc = transfer_from_file(&transfer, plain, source->skip + before, source->fixes, to, err);
     unpack_release(plain);
     return rc;
+}
+
+/* A small item costs one read with its headers, so its place is not worth keeping. Returns false for any item that must
+ * be located after all, which also explains a failure. */
+static bool read_small_item(const struct tensor *tensor, const struct piece *piece, const struct selection *part,
+                            char *out)
+{
+    uint8_t bytes[SMALL_ITEM_BYTES];
+    const struct array *array = piece->located ? NULL : item_read_small(source_packed(&piece->source), bytes);
+    if (!array || !piece_fits_item(piece, tensor, array))
+        return false;
+    struct transfer transfer;
+    char *to = start_transfer(&transfer, tensor->dtype, part, out);
+    uint64_t before = aim_transfer(&transfer, piece, piece->flat_count < 0 ? array->strides : NULL, part);
+    transfer_from_memory(&transfer, bytes + array->skip + piece->source.skip + before, to);
+    return true;
 }
 
 struct tensor_read {
@@ -189,6 +214,8 @@ static int read_piece(void *context, struct piece *piece, const struct selection
                                               : convert(source->tensor, dtype, part, read->out, err);
     if (piece_check(piece, read->tensor, err) < 0)
         return -1;
+    if (source->kind == SOURCE_ITEM && read_small_item(read->tensor, piece, part, read->out))
+        return 0;
     if (source->kind == SOURCE_ITEM && !(source = piece_locate(piece, read->tensor, err)))
         return -1;
     return read_window(dtype, piece, source, part, read->out, err);

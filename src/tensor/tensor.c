@@ -137,6 +137,16 @@ static bool holds_range(const struct array *array, const struct piece *piece)
                       (uint64_t)shape_count(&array->shape));
 }
 
+bool piece_fits_item(const struct piece *piece, const struct tensor *tensor, const struct array *array)
+{
+    if (array->dtype != tensor->dtype)
+        return false;
+    if (piece->flat_count >= 0)
+        return holds_range(array, piece);
+    return !piece->source.skip && array->shape.ndim == tensor->shape.ndim &&
+           memcmp(array->shape.dim, piece->size, (size_t)array->shape.ndim * sizeof *piece->size) == 0;
+}
+
 const struct source *piece_locate(struct piece *piece, const struct tensor *tensor, struct error *err)
 {
     struct source *known = piece->located;
@@ -146,8 +156,8 @@ const struct source *piece_locate(struct piece *piece, const struct tensor *tens
     if (item_locate(source_packed(&piece->source), &array, err) < 0)
         return NULL;
     bool is_flat = piece->flat_count >= 0;
-    struct shape wanted = is_flat ? shape_of(&piece->flat_count, 1) : shape_of(piece->size, tensor->shape.ndim);
-    if (array.dtype != tensor->dtype || !(is_flat ? holds_range(&array, piece) : shape_equal(&array.shape, &wanted))) {
+    if (!piece_fits_item(piece, tensor, &array)) {
+        struct shape wanted = is_flat ? shape_of(&piece->flat_count, 1) : shape_of(piece->size, tensor->shape.ndim);
         /* A whole item of another shape is no flipped bit, so the items that happen to fit are not ours either. */
         file_condemn(piece->source.window.file,
                      "holds %s %s at byte %" PRIu64

@@ -81,6 +81,8 @@ struct box piece_box(const struct piece *piece, int ndim);
 struct file *piece_file(const struct piece *piece);
 /* Fails if what is known without reading shows that it cannot be read. */
 int piece_check(const struct piece *piece, const struct tensor *tensor, struct error *err);
+/* Whether the array that a piece's item holds has the elements that the piece promises. */
+bool piece_fits_item(const struct piece *piece, const struct tensor *tensor, const struct array *array);
 /* Returns the window of a piece that is an item, or NULL on failure. The piece keeps it. A box is the whole item. A
  * flat range may be part of one, whatever its shape, and `skip` then counts from the item's first element. */
 const struct source *piece_locate(struct piece *piece, const struct tensor *tensor, struct error *err);

@@ -3,7 +3,7 @@ unit_support = static_library('unit-support', 'check.c', 'samples.c', 'sharded.c
 foreach name : [
   'architecture', 'arithmetic',
   'derive', 'layout', 'patterns',
-  'arrays', 'cast', 'gather', 'geometry', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
+  'arrays', 'cast', 'gather', 'geometry', 'item', 'json', 'kernels', 'map', 'names', 'pickle', 'piece_text', 'spec', 'stats',
   'text', 'threads', 'unwind', 'unfold', 'unpack', 'values', 'zip',
 ]
   program = executable('test-' + name, 'test_' + name + '.c', link_with: unit_support, dependencies: core)
