@@ -125,7 +125,8 @@ static void write_string(struct buffer *out, const char *text, size_t length)
     buffer_char(out, '"');
     for (const char *end = text + length; text < end;) {
         unsigned char byte = (unsigned char)*text;
-        size_t size = text_utf8_length(text, (size_t)(end - text));
+        size_t size = text_plain_length(text, (size_t)(end - text), "\"\\");
+        size = size ? size : text_utf8_length(text, (size_t)(end - text));
         if (size == 0)
             buffer_printf(out, "%%%02X", byte);
         else if (byte == '"' || byte == '\\')

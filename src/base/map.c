@@ -6,52 +6,76 @@
 
 #include "base/memory.h"
 
-struct map_slot {
+/* The pairs lie one after another, so that only the small slots are ever empty. */
+struct map_pair {
     const void *scope, *value;
     const char *key;
-    uint64_t hash;
 };
 
-static uint64_t hash_key(const void *scope, const char *key)
+struct map_slot {
+    uint32_t hash;
+    uint32_t number; /* of its pair, from 1; 0 if it is empty */
+};
+
+static uint32_t hash_key(const void *scope, const char *key)
 {
     static const char anchor; /* Its address is random, so a file cannot choose names that collide. */
-    return XXH3_64bits_withSeed(key, strlen(key), (uintptr_t)scope ^ (uintptr_t)&anchor);
+    return (uint32_t)XXH3_64bits_withSeed(key, strlen(key), (uintptr_t)scope ^ (uintptr_t)&anchor);
 }
 
-static struct map_slot *find_slot(const struct map *map, const void *scope, const char *key, uint64_t hash)
+static struct map_slot *find_slot(const struct map *map, const void *scope, const char *key, uint32_t hash)
 {
     for (size_t i = hash;; i++) {
         struct map_slot *slot = &map->slots[i & (map->capacity - 1)];
-        if (!slot->key || (slot->hash == hash && slot->scope == scope && strcmp(slot->key, key) == 0))
+        const struct map_pair *pair = slot->number && slot->hash == hash ? &map->pairs[slot->number - 1] : NULL;
+        if (!slot->number || (pair && pair->scope == scope && strcmp(pair->key, key) == 0))
             return slot;
     }
 }
 
-static void grow(struct map *map)
+static size_t most_pairs(size_t capacity)
 {
-    struct map old = *map;
-    size_t capacity = old.capacity ? old.capacity * 2 : 16;
-    map->slots = xcalloc(capacity, sizeof *map->slots);
+    return capacity / 4 * 3;
+}
+
+void map_reserve(struct map *map, size_t count)
+{
+    if (count <= most_pairs(map->capacity))
+        return;
+    if (count > INT32_MAX)
+        out_of_memory();
+    size_t capacity = 16;
+    while (most_pairs(capacity) < count)
+        capacity *= 2;
+    map->pairs = xrealloc(map->pairs, most_pairs(capacity), sizeof *map->pairs);
+    struct map_slot *slots = xcalloc(capacity, sizeof *slots);
+    for (size_t i = 0; i < map->capacity; i++) {
+        if (!map->slots[i].number)
+            continue;
+        size_t place = map->slots[i].hash & (capacity - 1);
+        while (slots[place].number)
+            place = (place + 1) & (capacity - 1);
+        slots[place] = map->slots[i];
+    }
+    free(map->slots);
+    map->slots = slots;
     map->capacity = capacity;
-    for (size_t i = 0; i < old.capacity; i++)
-        if (old.slots[i].key)
-            *find_slot(map, old.slots[i].scope, old.slots[i].key, old.slots[i].hash) = old.slots[i];
-    free(old.slots);
 }
 
 void *map_get_in(const struct map *map, const void *scope, const char *key)
 {
-    return map->count ? (void *)find_slot(map, scope, key, hash_key(scope, key))->value : NULL;
+    uint32_t number = map->count ? find_slot(map, scope, key, hash_key(scope, key))->number : 0;
+    return number ? (void *)map->pairs[number - 1].value : NULL;
 }
 
 void map_put_in(struct map *map, const void *scope, const char *key, const void *value)
 {
-    if (map->count >= map->capacity / 4 * 3)
-        grow(map);
-    uint64_t hash = hash_key(scope, key);
+    map_reserve(map, map->count + 1);
+    uint32_t hash = hash_key(scope, key);
     struct map_slot *slot = find_slot(map, scope, key, hash);
-    map->count += !slot->key;
-    *slot = (struct map_slot){.scope = scope, .key = key, .hash = hash, .value = value};
+    if (!slot->number)
+        *slot = (struct map_slot){.hash = hash, .number = (uint32_t)++map->count};
+    map->pairs[slot->number - 1] = (struct map_pair){.scope = scope, .key = key, .value = value};
 }
 
 void *map_get(const struct map *map, const char *key)
@@ -67,11 +91,15 @@ void map_put(struct map *map, const char *key, const void *value)
 void map_remove(struct map *map, const char *key)
 {
     struct map_slot *slot = map->count ? find_slot(map, NULL, key, hash_key(NULL, key)) : NULL;
-    if (!slot || !slot->key)
+    if (!slot || !slot->number)
         return;
+    /* The last pair takes the place of the one that goes. */
+    struct map_pair last = map->pairs[map->count - 1];
+    find_slot(map, last.scope, last.key, hash_key(last.scope, last.key))->number = slot->number;
+    map->pairs[slot->number - 1] = last;
     /* Later keys of the same run move back, so that no probe ends early at the hole. */
     size_t mask = map->capacity - 1, hole = (size_t)(slot - map->slots);
-    for (size_t i = (hole + 1) & mask; map->slots[i].key; i = (i + 1) & mask) {
+    for (size_t i = (hole + 1) & mask; map->slots[i].number; i = (i + 1) & mask) {
         if (((i - map->slots[i].hash) & mask) >= ((i - hole) & mask)) {
             map->slots[hole] = map->slots[i];
             hole = i;
@@ -84,5 +112,6 @@ void map_remove(struct map *map, const char *key)
 void map_free(struct map *map)
 {
     free(map->slots);
+    free(map->pairs);
     *map = (struct map){0};
 }

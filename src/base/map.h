@@ -6,7 +6,8 @@
 
 struct map {
     struct map_slot *slots;
-    size_t count, capacity;
+    struct map_pair *pairs;
+    size_t count, capacity; /* of the pairs, and of the slots */
 };
 
 /* NULL if absent. */
@@ -18,4 +19,6 @@ void map_remove(struct map *map, const char *key);
 void *map_get_in(const struct map *map, const void *scope, const char *key);
 void map_put_in(struct map *map, const void *scope, const char *key, const void *value);
 
+/* Makes room for so many keys in all, which spares a large map its growing. */
+void map_reserve(struct map *map, size_t count);
 void map_free(struct map *map);

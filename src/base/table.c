@@ -5,24 +5,28 @@
 
 #include "base/json.h"
 
-static void add_cell(struct table *table, struct buffer *text)
+static void add_cell(struct table *table)
 {
-    vec_push(&table->cells, arena_strdup(&table->arena, buffer_text(text)));
-    buffer_free(text);
+    vec_push(&table->cells, arena_strndup(&table->arena, buffer_text(&table->cell), table->cell.length));
+    table->cell.length = 0;
 }
 
 void table_text(struct table *table, const char *text, const char *also)
 {
-    struct buffer cell = {0};
-    text_escape(&cell, text ? text : "", also);
-    add_cell(table, &cell);
+    text_escape(&table->cell, text ? text : "", also);
+    add_cell(table);
 }
 
 void table_int(struct table *table, int64_t number)
 {
-    struct buffer cell = {0};
-    buffer_int(&cell, number);
-    add_cell(table, &cell);
+    buffer_int(&table->cell, number);
+    add_cell(table);
+}
+
+void table_ints(struct table *table, const int64_t *numbers, int count)
+{
+    buffer_ints(&table->cell, numbers, count);
+    add_cell(table);
 }
 
 void table_index(struct table *table, int64_t number)
@@ -35,9 +39,8 @@ void table_index(struct table *table, int64_t number)
 
 void table_real(struct table *table, double number)
 {
-    struct buffer cell = {0};
-    buffer_double(&cell, isnan(number) ? NAN : number);
-    add_cell(table, &cell);
+    buffer_double(&table->cell, isnan(number) ? NAN : number);
+    add_cell(table);
 }
 
 static void write_json_rows(const struct table *table, struct buffer *out)
@@ -141,5 +144,6 @@ void table_drain(struct table *table, enum table_style style, struct buffer *out
 void table_free(struct table *table)
 {
     vec_free(&table->cells);
+    buffer_free(&table->cell);
     arena_free(&table->arena);
 }

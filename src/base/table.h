@@ -20,12 +20,15 @@ struct table {
     size_t width;
     strings cells;
     size_t drained; /* How many cells table_drain() has written. */
+    struct buffer cell; /* The one that is being made. */
     struct arena arena;
 };
 
 /* Control characters, and the bytes of `also`, are percent-encoded. NULL is an empty cell. */
 void table_text(struct table *table, const char *text, const char *also);
 void table_int(struct table *table, int64_t number);
+/* A list, such as [4,8]. */
+void table_ints(struct table *table, const int64_t *numbers, int count);
 /* A negative number is an empty cell. */
 void table_index(struct table *table, int64_t number);
 void table_real(struct table *table, double number);

@@ -71,12 +71,25 @@ static int weight(char c)
     return c == '/' ? 1 : c ? (unsigned char)c + 1 : 0;
 }
 
+static size_t count_digits(const char *text, char highest)
+{
+    size_t count = 0;
+    while (text[count] >= '0' && text[count] <= highest)
+        count++;
+    return count;
+}
+
 int text_compare_natural(const char *a, const char *b)
 {
-    while (*a || *b) {
+    size_t shared = 0;
+    while (a[shared] && a[shared] == b[shared])
+        shared++;
+    while (shared && isdigit((unsigned char)a[shared - 1])) /* A number is compared whole. */
+        shared--;
+    for (a += shared, b += shared; *a || *b;) {
         if (isdigit((unsigned char)*a) && isdigit((unsigned char)*b)) {
-            size_t a_zeros = strspn(a, "0"), b_zeros = strspn(b, "0");
-            size_t a_digits = strspn(a + a_zeros, DIGITS), b_digits = strspn(b + b_zeros, DIGITS);
+            size_t a_zeros = count_digits(a, '0'), b_zeros = count_digits(b, '0');
+            size_t a_digits = count_digits(a + a_zeros, '9'), b_digits = count_digits(b + b_zeros, '9');
             int order = compare_i64((int64_t)a_digits, (int64_t)b_digits);
             if (order == 0)
                 order = memcmp(a + a_zeros, b + b_zeros, a_digits);

@@ -12,11 +12,23 @@ size_t text_utf8_length(const char *text, size_t available)
     return length > 0 ? (size_t)length : 0;
 }
 
+size_t text_plain_length(const char *text, size_t available, const char *stops)
+{
+    uint64_t is_plain[4] = {UINT64_MAX << 0x20, UINT64_MAX >> 1}; /* a bit for each byte */
+    for (const uint8_t *stop = (const uint8_t *)stops; *stop; stop++)
+        is_plain[*stop / 64] &= ~((uint64_t)1 << *stop % 64);
+    size_t length = 0;
+    while (length < available && is_plain[(uint8_t)text[length] / 64] >> (uint8_t)text[length] % 64 & 1)
+        length++;
+    return length;
+}
+
 void text_escape(struct buffer *out, const char *text, const char *also)
 {
     for (const char *end = text + strlen(text); text < end;) {
         unsigned char byte = (unsigned char)*text;
-        size_t length = text_utf8_length(text, (size_t)(end - text));
+        size_t length = text_plain_length(text, (size_t)(end - text), also);
+        length = length ? length : text_utf8_length(text, (size_t)(end - text));
         bool control = byte < 0x20 || byte == 0x7f || (byte == 0xc2 && (unsigned char)text[1] < 0xa0);
         if (length == 0 || control || strchr(also, byte)) {
             buffer_printf(out, "%%%02X", byte);

@@ -20,10 +20,18 @@ static int list_tensors(struct invocation *call, struct error *err)
 {
     struct opened opened;
     struct table table;
+    entry_list listed;
+    int rc = 0;
     if (open_selected(call, &opened, err) < 0)
         return -1;
-    describe_index(&opened.root, &call->globs.all, call->missing, &table);
-    int rc = print_table(call, &table, err);
+    describe_index_begin(&opened.root, &call->globs.all, call->missing, &listed, &table);
+    for (size_t i = 0; rc == 0 && i < listed.count; i++) {
+        describe_index_add(&opened.root, listed.at[i], &table);
+        rc = print_rows_so_far(call, &table, err);
+    }
+    rc = rc < 0 ? rc : print_table(call, &table, err);
+    table_free(&table);
+    vec_free(&listed);
     if (rc == 0 && call->missing)
         say_unplannable(opened.model);
     close_checkpoint(&opened);

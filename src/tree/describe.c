@@ -16,7 +16,7 @@ static void add_rank_cells(struct table *table, const struct entry *entry, const
 {
     const struct piece *piece = shard->piece;
     struct box box = piece ? piece_box(piece, entry->tensor->shape.ndim) : region_box(&shard->region);
-    table_text(table, ints_text(box.start, box.ndim).text, "");
+    table_ints(table, box.start, box.ndim);
     if (piece ? piece->flat_count >= 0 : shard->region.flat)
         table_int(table, piece ? piece->flat_start : shard->region.flat_start);
     else
@@ -30,7 +30,7 @@ static void add_row(void *context, const struct entry *entry, const struct shard
     const char *origin_of_piece = shard->piece && shard->region.tensor->damaged ? "damaged" : "saved";
     table_text(table, shard->path, "");
     table_text(table, dtype_name(shard->region.dtype), "");
-    table_text(table, shape_text(&shape).text, "");
+    table_ints(table, shape.dim, shape.ndim);
     table_int(table, (int64_t)region_bytes(&shard->region));
     table_int(table, shard->piece ? 1 : entry->shards);
     table_text(table, shard->piece ? origin_of_piece : entry_origin_name(entry), "");
@@ -40,24 +40,38 @@ static void add_row(void *context, const struct entry *entry, const struct shard
         add_rank_cells(table, entry, shard);
 }
 
-void describe_index(const struct node *node, const strings *globs, bool only_missing, struct table *table)
+void describe_index_begin(const struct node *node, const strings *globs, bool only_missing, entry_list *listed,
+                          struct table *table)
 {
-    entry_list all = {0}, rows = {0};
+    entry_list all = {0};
     *table = (struct table){.columns = INDEX_COLUMNS,
                             .width = COUNT_OF(INDEX_COLUMNS) - (node->rank == WHOLE_VIEW ? RANK_COLUMNS : 0)};
     model_entries(node_model(node), &all);
+    *listed = (entry_list){.at = all.at, .capacity = all.capacity};
     vec_each (entry, &all)
         if ((!globs->count || globs_match(globs, (*entry)->path)) &&
             (!only_missing || (*entry)->origin == ORIGIN_MISSING))
-            vec_push(&rows, *entry);
-    entries_sort(&rows);
-    vec_each (entry, &rows) {
-        struct arena scratch = {0};
-        view_each_shard(node->subtree->view, *entry, node->rank, &scratch, add_row, table);
-        arena_free(&scratch);
-    }
-    vec_free(&all);
-    vec_free(&rows);
+            listed->at[listed->count++] = *entry;
+    entries_sort(listed);
+}
+
+void describe_index_add(const struct node *node, const struct entry *entry, struct table *table)
+{
+    struct arena scratch = {0};
+    view_each_shard(node->subtree->view, entry, node->rank, &scratch, add_row, table);
+    arena_free(&scratch);
+}
+
+static void write_index(const struct node *node, struct buffer *out)
+{
+    struct table table;
+    entry_list listed;
+    describe_index_begin(node, &(strings){0}, false, &listed, &table);
+    vec_each (entry, &listed)
+        describe_index_add(node, *entry, &table);
+    table_write(&table, TABLE_TSV, out);
+    table_free(&table);
+    vec_free(&listed);
 }
 
 static json_t *count_things(const struct model *model, uint64_t *bytes)
@@ -134,10 +148,7 @@ void describe_text(const struct node *node, struct buffer *out)
     if (node->kind == KIND_FAILURE) {
         buffer_puts(out, node->text);
     } else if (node->kind == KIND_INDEX) {
-        struct table table;
-        describe_index(node, &(strings){0}, false, &table);
-        table_write(&table, TABLE_TSV, out);
-        table_free(&table);
+        write_index(node, out);
     } else if (node->kind == KIND_PROBLEMS) {
         view_write_notes(node->subtree->view, out);
         problems_write(checkpoint_problems(node->subtree->checkpoint), out);
