@@ -228,7 +228,7 @@ static int check_file(void *context, size_t index, size_t worker, struct error *
     const struct provenance *from = checker->model->from;
     char *block = scratch_for(&checker->scratch, worker, 2);
     if (index >= from->files->files.count) {
-        const struct flat_key *key = &from->keys.at[index - from->files->files.count];
+        const struct flat_key *key = &provenance_keys(from)->at[index - from->files->files.count];
         if (key->bytes.window.file)
             check_zip(checker, &key->bytes,
                       (struct finding){PROBLEM_DAMAGE, key->key, NULL, key->bytes.window.file->name, -1}, block);

@@ -285,7 +285,7 @@ static void add_states(struct fitter *fitter, const struct param *param, const s
         if (!has_stepped && !text_is(owner->states[i]->state, MASTER))
             add_new_state(fitter, param, owner->states[i]);
     }
-    if (owner && !has_stepped && value_is_set(owner->nested_states))
+    if (owner && !has_stepped && value_is_set(param_details(owner)->nested_states))
         report_refusal(
             fitter->report,
             "the states of %s are no plain tensors, and the template does not show their form; save it after a step",

@@ -145,7 +145,7 @@ static void follow_extra_state(struct rewriter *rewriter, struct site *site)
     for (const char *name = site->key; fit->model && name && !param; name = text_after(strchr(name, '.'), "."))
         param = model_param(fit->model, name);
     const struct param *owner = param ? fit->pairs[param->number].owner : NULL;
-    const char *path = owner ? value_reference(owner->extra_state) : NULL;
+    const char *path = owner ? value_reference(param_details(owner)->extra_state) : NULL;
     const struct entry *entry = path ? model_follow(fit->source, path) : NULL;
     if (entry)
         site->source = (struct cursor){.model = fit->source, .entry = entry, .value = entry->value};

@@ -221,9 +221,9 @@ static void account_for_attached(struct export *export)
     unsigned holds = export->holds;
     model_each_param (param, export->source) {
         if (holds == HOLDS_WEIGHTS)
-            value_each_reference(param->extra_state, count_if_left_out, &attached);
+            value_each_reference(param_details(param)->extra_state, count_if_left_out, &attached);
         if (holds == HOLDS_OPTIMIZER && param->state_count)
-            value_each_reference(param->nested_states, count_if_left_out, &attached);
+            value_each_reference(param_details(param)->nested_states, count_if_left_out, &attached);
     }
     if (attached.left_out.count && !export->unwritable.count)
         export_note(export, "does not carry %zu values that belong to a module or a parameter, such as %s",

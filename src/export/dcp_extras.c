@@ -36,7 +36,7 @@ static const struct packed *source_item(struct rewriter *rewriter, const struct 
                          ? cursor_exists(cursor_child(source, "$class"))
                          : source.entry && !source.entry->tensor && value_obstacle(source.value, UNPICKLER_FREE);
     const struct flat_key *found = NULL;
-    vec_each (key, &rewriter->carrier.fit->source->from->keys)
+    vec_each (key, provenance_keys(rewriter->carrier.fit->source->from))
         if (is_object && site->kind == SITE_RUN && key->bytes.window.file && text_is(key->key, known->key) &&
             (key->rank == NONE || key->rank == known->rank))
             found = key;

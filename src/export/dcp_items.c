@@ -52,7 +52,7 @@ static void follow_renaming(struct chooser *chooser, const struct flat_key *know
 static void add_other_items(struct chooser *chooser, bool keeps_groups)
 {
     const struct model *model = chooser->model;
-    vec_each (known, &model->from->keys) {
+    vec_each (known, provenance_keys(model->from)) {
         const struct entry *entry = known->path ? model_follow(model, known->path) : NULL;
         if (known->rank != NONE || (known->path && (!entry || entry->role != ROLE_EXTRA)) ||
             (!keeps_groups && use_of(chooser, model, known) != USE_OTHER))
@@ -96,10 +96,10 @@ static void add_template_items(struct chooser *chooser)
     const struct provenance *from = chooser->template->from;
     struct map of_ranks = {0};
     for (size_t i = from->keys.count; i-- > 0;)
-        if (from->keys.at[i].rank != NONE &&
-            !map_get(&chooser->taken, full_key_name(chooser, from->keys.at[i].folder, from->keys.at[i].key)))
-            map_put(&of_ranks, full_key_name(chooser, from->keys.at[i].folder, from->keys.at[i].key), from);
-    vec_each (known, &from->keys) {
+        if (provenance_keys(from)->at[i].rank != NONE &&
+            !map_get(&chooser->taken, full_key_name(chooser, provenance_keys(from)->at[i].folder, provenance_keys(from)->at[i].key)))
+            map_put(&of_ranks, full_key_name(chooser, provenance_keys(from)->at[i].folder, provenance_keys(from)->at[i].key), from);
+    vec_each (known, provenance_keys(from)) {
         struct out_key key = repeat_key(known);
         bool differs = map_get(&of_ranks, full_key_name(chooser, known->folder, known->key));
         key.owner = known->rank + 1;
@@ -133,9 +133,9 @@ static void add_like_items(struct chooser *chooser)
     strings added = {0};
     fit_begin(&like->fit, chooser->model, chooser->template);
     arena_defer(&export->arena, free_like, like);
-    vec_each (known, &chooser->model->from->keys)
+    vec_each (known, provenance_keys(chooser->model->from))
         map_put(&own, known->key, known);
-    vec_each (known, &chooser->template->from->keys) {
+    vec_each (known, provenance_keys(chooser->template->from)) {
         struct out_key key = repeat_key(known);
         struct report trial = {0};
         if (known->rank == NONE && !map_get(&own, known->key) &&
@@ -194,12 +194,12 @@ static void add_rank_values(struct chooser *chooser)
     struct export *export = chooser->export;
     const struct provenance *from = chooser->model->from;
     struct dcp_plan *plan = chooser->plan;
-    if (!from->keys.count || from->keys.at[from->keys.count - 1].rank == NONE)
+    if (!from->keys.count || provenance_keys(from)->at[from->keys.count - 1].rank == NONE)
         return;
     if (export->like || chooser->model->is_renamed) {
         export_refuse_inexact(
             export, "each rank saved its own value of %s, and under other keys all ranks would load the first rank's",
-            from->keys.at[from->keys.count - 1].key);
+            provenance_keys(from)->at[from->keys.count - 1].key);
         return;
     }
     struct out_key *common = arena_copy(&export->arena, plan->keys.at, plan->keys.count * sizeof *common);
@@ -207,7 +207,7 @@ static void add_rank_values(struct chooser *chooser)
     struct map shared = {0};
     for (size_t i = 0; i < count; i++)
         map_put(&shared, full_key_name(chooser, common[i].folder, common[i].key), &common[i]);
-    vec_each (known, &from->keys)
+    vec_each (known, provenance_keys(from))
         if (known->rank != NONE)
             add_rank_value(chooser, known, &shared);
     for (size_t i = 0; i < plan->keys.count; i++)
@@ -228,7 +228,7 @@ bool chooser_can_keep_groups(struct chooser *chooser)
     if (chooser->template != model->saved || dcp_is_converted(chooser->export) || model->from->remade_from ||
         !groups_equal(model, model->saved))
         return false;
-    vec_each (key, &model->from->keys)
+    vec_each (key, provenance_keys(model->from))
         if (model->state_count && key->bytes.window.file && use_of(chooser, model, key) == USE_WHOLE_OPTIMIZER)
             return false;
     return true;

@@ -203,10 +203,10 @@ static void add_weight(struct chooser *chooser, const struct param *param)
     struct container place = container_below_name(chooser, chooser->weights, param->fqn);
     if (param->weight)
         add_entry(chooser, place, param->weight);
-    else if (value_kind(param->extra_state) != VALUE_ABSENT && !chooser->model->from->keys.count &&
-             export_carry_value(chooser->export, param->extra_state, UNPICKLER_FREE, "the model",
+    else if (value_kind(param_details(param)->extra_state) != VALUE_ABSENT && !chooser->model->from->keys.count &&
+             export_carry_value(chooser->export, param_details(param)->extra_state, UNPICKLER_FREE, "the model",
                                 value_new_string(chooser->heap, param->fqn)))
-        chooser_add_value(chooser, place, param->extra_state);
+        chooser_add_value(chooser, place, param_details(param)->extra_state);
 }
 
 /* The group of the --like checkpoint that has this parameter; else the one in the same place, or its first. */
@@ -306,15 +306,15 @@ static void read_template(struct chooser *chooser)
                  (struct saved_optimizer){.container = container_below_name(chooser, parent, "optimizer")});
     }
     for (size_t i = 0; from && i < from->keys.count; i++)
-        if (from->keys.at[i].path && from->keys.at[i].rank == NONE)
+        if (provenance_keys(from)->at[i].path && provenance_keys(from)->at[i].rank == NONE)
 
-            map_put(&chooser->template_keys, from->keys.at[i].path, &from->keys.at[i]);
+            map_put(&chooser->template_keys, provenance_keys(from)->at[i].path, &provenance_keys(from)->at[i]);
 }
 
 static void note_unmatched(struct chooser *chooser)
 {
     struct tally lacking = {0};
-    vec_each (key, &chooser->template->from->keys)
+    vec_each (key, provenance_keys(chooser->template->from))
         if (!map_get(&chooser->taken, full_key_name(chooser, key->folder, key->key)) && lacking.count++ == 0)
             lacking.first = key->key;
     if (lacking.count)

@@ -79,8 +79,8 @@ static void add_weights(struct former *former)
     vec_free(&given);
     vec_free(&formed);
     model_each_param (param, former->source)
-        if (value_kind(param->extra_state) != VALUE_ABSENT)
-            param_named(former, param->fqn)->extra_state = param->extra_state;
+        if (value_kind(param_details(param)->extra_state) != VALUE_ABSENT)
+            param_edit_details(param_named(former, param->fqn), &former->fit->arena)->extra_state = param_details(param)->extra_state;
 }
 
 /* Finds the group and the position of each trained parameter in the Trainer's optimizer. A Trainer's own checkpoint has
@@ -173,7 +173,8 @@ static void add_optimizer(struct former *former)
         param->group = former->form.has_trainer_groups ? !places[i].decays : given->group;
         param->position = (int64_t)(former->form.has_trainer_groups ? places[i].rank : i);
         param->is_listed = param->group != NONE;
-        param->nested_states = given->nested_states;
+        if (given->details)
+            param_edit_details(param, &fit->arena)->nested_states = given->details->nested_states;
         int64_t *taken = param->is_listed ? &fit->source_group[param->group] : NULL;
         if (taken && *taken == NONE)
             *taken = given->group;

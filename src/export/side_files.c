@@ -53,7 +53,7 @@ void export_check_edited_items(struct export *export)
     struct map keyed = {0};
     model_edited_extras(model, &extras);
     if (extras.count)
-        vec_each (key, &model->from->remade_from->from->keys)
+        vec_each (key, provenance_keys(model->from->remade_from->from))
             if (key->path)
                 map_put(&keyed, key->path, key);
     vec_each (each, &extras) {

@@ -121,7 +121,7 @@ static void build_step(const struct export *export, const struct export_file *fi
 /* A `split` term of the view goes before what the checkpoint records. */
 static struct parallel_cut cut_of(const struct export *export, const struct param *param, const struct shape *shape)
 {
-    struct parallel_cut cut = param->cut;
+    struct parallel_cut cut = param_details(param)->cut;
     vec_each (split, &export->view->spec.splits) {
         if (split_matches(split, model_param_at(export->view->base, param->number)->fqn)) {
             cut = split->axis == cut.axis ? cut : (struct parallel_cut){.axis = split->axis};

@@ -1,7 +1,6 @@
 /* Reads a checkpoint, names what it holds, and writes the parts of its model into the tables. */
 #include <xxhash.h>
 
-#include "codec/pickle_build.h"
 #include "index/piece_text.h"
 #include "index/tables.h"
 
@@ -19,29 +18,46 @@ static void write_files(struct database *db, const struct fileset *files, bool *
         database_run(db, "INSERT INTO folders VALUES(?,?)", "si", (*listing)->folder, (int64_t)(*listing)->digest);
 }
 
-/* Entries that share a tensor share its row. */
-static int64_t write_tensor(struct database *db, struct saved *saved, const struct entry *entry, struct map *written,
-                            struct buffer *text)
+uint64_t pieces_checksum(const char *text, int64_t count)
+{
+    return XXH3_64bits_withSeed(text, strlen(text), (uint64_t)count);
+}
+
+struct model_writer {
+    struct database *db;
+    struct saved *saved;
+    struct record_writer records;
+    struct map ids; /* of the tensors that have been written */
+    struct buffer text;
+};
+
+/* Entries that share a tensor share its id. */
+static int64_t write_tensor(struct model_writer *writer, const struct entry *entry)
 {
     struct tensor *tensor = entry->tensor;
-    int64_t *known = map_get_in(written, tensor, ""), id = (int64_t)written->count + 1;
+    int64_t *known = map_get_in(&writer->ids, tensor, ""), id = (int64_t)writer->ids.count + 1;
     if (known)
         return *known;
-    map_put_in(written, tensor, "", arena_copy(&saved->arena, &id, sizeof id));
-    tensor_survey(tensor, entry->path, saved->problems);
-    int64_t shards = 0;
-    vec_each (piece, &tensor->pieces) {
-        shards += piece->copy == 0;
+    map_put_in(&writer->ids, tensor, "", arena_copy(&writer->saved->arena, &id, sizeof id));
+    tensor_survey(tensor, entry->path, writer->saved->problems);
+    vec_each (piece, &tensor->pieces)
         if (entry->role != ROLE_EXTRA && piece_file(piece))
             piece_file(piece)->vital = true;
-    }
-    text->length = 0;
-    pieces_write(text, tensor);
-    database_run(db, "INSERT INTO pieces VALUES(?,?)", "is", id, buffer_text(text));
-    database_run(db, "INSERT INTO stored VALUES(?,?,?,?,?,?,?)", "issiiii", id, dtype_name(tensor->dtype),
-                 shape_text(&tensor->shape).text, (int64_t)tensor_bytes(tensor), shards, (int64_t)tensor->damaged,
-                 (int64_t)XXH3_64bits(text->data, text->length));
+    writer->text.length = 0;
+    pieces_write(&writer->text, tensor);
+    const char *text = buffer_text(&writer->text);
+    int64_t count = (int64_t)tensor->pieces.count;
+    database_run(writer->db, "INSERT INTO pieces VALUES(?,?,?)", "iis", id, count, text);
+    record_write_tensor(&writer->records, tensor, pieces_checksum(text, count));
     return id;
+}
+
+static int32_t count_shards(const struct tensor *tensor)
+{
+    int32_t shards = 0;
+    vec_each (piece, &tensor->pieces)
+        shards += piece->copy == 0;
+    return shards;
 }
 
 static void write_problem(void *db, const struct problem *problem)
@@ -50,26 +66,32 @@ static void write_problem(void *db, const struct problem *problem)
                  (int64_t)problem->kind, problem->path, problem->file, problem->text);
 }
 
-static void write_model(struct database *db, struct saved *saved, const struct model_parts *parts)
+/* Fills in the id of each entry's tensor. */
+static void write_model(struct database *db, struct saved *saved, struct model_parts *parts, int64_t *ids)
 {
-    struct map written = {0};
-    struct buffer text = {0};
-    size_t length;
-    const void *heap = pickle_heap_bytes(saved->values, &length);
-    database_run(db, "INSERT INTO heap VALUES(?)", "b", heap, length);
-    tables_write(db, TABLE_PROVENANCE, &parts->from, 0);
-    vec_each (optimizer, &parts->from.optimizers)
-        tables_write(db, TABLE_OPTIMIZERS, optimizer, 0);
-    vec_each (key, &parts->from.keys)
-        tables_write(db, TABLE_KEYS, key, 0);
+    struct model_writer writer = {.db = db, .saved = saved};
+    struct record_writer *records = &writer.records;
+    record_writer_init(records);
+    vec_each (entry, &parts->entries) {
+        *ids = entry->tensor ? write_tensor(&writer, entry) : 0;
+        entry->shards = entry->tensor ? count_shards(entry->tensor) : 0;
+        record_write(records, SECTION_ENTRIES, entry, *ids++);
+    }
+    vec_each (param, &parts->params) {
+        record_write(records, SECTION_PARAMS, param, 0);
+        if (param->details)
+            record_write(records, SECTION_DETAILS, param->details, 0);
+    }
     vec_each (group, &parts->groups)
-        tables_write(db, TABLE_GROUPS, group, 0);
-    vec_each (param, &parts->params)
-        tables_write(db, TABLE_PARAMS, param, 0);
-    vec_each (entry, &parts->entries)
-        tables_write(db, TABLE_ENTRIES, entry, entry->tensor ? write_tensor(db, saved, entry, &written, &text) : 0);
-    map_free(&written);
-    buffer_free(&text);
+        record_write(records, SECTION_GROUPS, group, 0);
+    vec_each (key, &parts->keys)
+        record_write(records, SECTION_KEYS, key, 0);
+    vec_each (optimizer, &parts->from.optimizers)
+        record_write(records, SECTION_OPTIMIZERS, optimizer, 0);
+    record_write(records, SECTION_PROVENANCE, &parts->from, 0);
+    record_writer_store(records, db);
+    map_free(&writer.ids);
+    buffer_free(&writer.text);
 }
 
 int index_build(struct database *db, const struct location *location, const struct naming_options *options,
@@ -85,12 +107,12 @@ int index_build(struct database *db, const struct location *location, const stru
 
     int rc = format_read(location, &saved, err) < 0 ? -1 : name_items(&saved, options, &parts, err);
     if (rc == 0) {
+        int64_t *ids = arena_alloc(&saved.arena, parts.entries.count, sizeof *ids);
         tables_create(db);
-        write_model(db, &saved, &parts);
+        write_model(db, &saved, &parts, ids);
         problems_each(&problems, write_problem, db);
         write_files(db, &files, durable);
-        database_run(db, "INSERT INTO seal VALUES(?)", "i", (int64_t)tables_checksum(db));
-        database_script(db, "COMMIT");
+        tables_finish(db, &parts, ids);
         rc = database_check(db, err) < 0 ? INDEX_UNWRITABLE : 0;
     }
     model_parts_free(&parts);

@@ -2,7 +2,6 @@
 #include <malloc.h>
 #include <stdio.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/checked.h"
 #include "base/threads.h"
@@ -26,12 +25,12 @@ static int build_in_memory(struct index *index, struct database *db, struct erro
 static bool read_pieces(struct index *index, struct stored_tensor *stored)
 {
     struct error ignored;
-    sqlite3_stmt *rows = database_query(&index->db, "SELECT list FROM pieces WHERE id = ?", "i", stored->id);
+    sqlite3_stmt *rows = database_query(&index->db, "SELECT list, count FROM pieces WHERE id = ?", "i", index_tensor_id(&stored->tensor));
     const char *text = database_next(&index->db, rows) ? column_text(rows, 0) : NULL;
-    bool sound = text && XXH3_64bits(text, strlen(text)) == stored->checksum;
+    bool sound = text && pieces_checksum(text, column_int(rows, 1)) == stored->checksum;
     if (sound) {
         vec_free(&stored->tensor.pieces); /* An earlier try may have run out of memory half-way. */
-        pieces_read(text, &stored->tensor, (size_t)stored->shards, &index->files, &index->arena);
+        pieces_read(text, &stored->tensor, (size_t)column_int(rows, 1), &index->files, &index->arena);
     }
     sqlite3_reset(rows);
     database_check(&index->db, &ignored);
@@ -54,9 +53,9 @@ static bool replace_rotten(struct index *index, struct error *err)
     return true;
 }
 
-int index_load_pieces(void *context, struct tensor *tensor, struct error *err)
+int index_load_pieces(struct tensor *tensor, struct error *err)
 {
-    struct index *index = context;
+    struct index *index = (struct index *)tensor->loader;
     struct stored_tensor *stored = (struct stored_tensor *)tensor;
     lock_take(&index->lock);
     bool sound = read_pieces(index, stored) || (replace_rotten(index, err) && read_pieces(index, stored));
@@ -216,12 +215,7 @@ void index_free(struct index *index)
 {
     if (!index)
         return;
-    model_drop(index->model);
-    model_parts_free(&index->parts);
-    vec_each (stored, &index->tensors)
-        tensor_release(&(*stored)->tensor);
-    vec_free(&index->tensors);
-    pickle_free(index->values);
+    index_unload_model(index);
     database_close(&index->db);
     problems_free(&index->problems);
     fileset_free(&index->files);

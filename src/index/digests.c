@@ -46,8 +46,8 @@ int index_digest(struct index *index, const struct entry *entry, char digest[DIG
                  struct error *err)
 {
     struct region whole = region_whole(entry->tensor);
-    bool is_indexed = entry->tensor == entry->stored && entry->stored->load;
-    int64_t id = is_indexed ? ((struct stored_tensor *)entry->stored)->id : 0;
+    bool is_indexed = entry->tensor == entry->stored && entry->stored->loader;
+    int64_t id = is_indexed ? index_tensor_id(entry->stored) : 0;
     if (id && !entry->stored->damaged && recall(index, id, digest)) {
         if (done)
             *done += region_bytes(&whole);

@@ -1,6 +1,5 @@
 /* Loads the model from an index whose seal holds. */
 #include "base/checked.h"
-#include "codec/pickle_build.h"
 #include "index/tables.h"
 
 bool index_load_files(struct index *index)
@@ -28,24 +27,6 @@ bool index_load_files(struct index *index)
     return current;
 }
 
-static void load_tensors(struct index *index)
-{
-    struct database *db = &index->db;
-    for (sqlite3_stmt *rows = database_query(db, "SELECT id, dtype, shape, shards, damaged, checksum FROM stored", "");
-         database_next(db, rows);) {
-        struct stored_tensor *stored = arena_new(&index->arena, struct stored_tensor);
-        struct shape shape = shape_parse(column_text(rows, 2));
-        tensor_init(&stored->tensor, dtype_from_torch(column_text(rows, 1)), &shape);
-        stored->id = column_int(rows, 0);
-        stored->shards = column_int(rows, 3);
-        stored->checksum = (uint64_t)column_int(rows, 5);
-        stored->tensor.damaged = column_int(rows, 4);
-        stored->tensor.load = index_load_pieces;
-        stored->tensor.load_context = index;
-        vec_push(&index->tensors, stored);
-    }
-}
-
 static void load_problems(struct index *index)
 {
     struct database *db = &index->db;
@@ -58,37 +39,110 @@ static void load_problems(struct index *index)
                            "%s", column_text(rows, 4));
 }
 
-#define LOAD_RECORDS(index, table, vec)                                                                 \
-    for (sqlite3_stmt *rows = tables_select(&(index)->db, table); database_next(&(index)->db, rows);) { \
-        __typeof__(*(vec)->at) record = {0};                                                            \
-        tables_read(index, table, rows, &record);                                                       \
-        vec_push(vec, record);                                                                          \
-    }
+int64_t index_tensor_id(const struct tensor *tensor)
+{
+    return (const struct stored_tensor *)tensor - ((const struct index *)tensor->loader)->tensors.at + 1;
+}
+
+static struct record_targets targets_of(struct index *index, const struct pickle *values)
+{
+    return (struct record_targets){
+        .texts = index->texts, .values = values, .tensors = index->tensors.at, .files = &index->files};
+}
+
+#define UNPACK(vec, section, packed, targets) \
+    ((vec)->at = section_records(section, packed, targets), (vec)->count = (vec)->capacity = (packed)->count)
+
+static const flat_keys *load_keys(void *context)
+{
+    struct index *index = context;
+    if (index->has_keys)
+        return &index->keys;
+    lock_take(&index->lock);
+    if (!index->key_values) /* An earlier try may have run out of memory half-way. */
+        index->key_values = section_heap(&index->packed_key_values);
+    struct record_targets targets = targets_of(index, index->key_values);
+    if (!index->has_keys)
+        UNPACK(&index->keys, SECTION_KEYS, &index->packed_keys, &targets);
+    index->has_keys = true;
+    lock_release(&index->lock);
+    return &index->keys;
+}
+
+static void unpack_model(struct index *index, struct packed_section *sections)
+{
+    struct model_parts *parts = &index->parts;
+    size_t unused;
+    index->texts = section_bytes(&sections[SECTION_TEXTS], &unused);
+    index->values = section_heap(&sections[SECTION_VALUES]);
+    index->tensors.at = section_tensors(&sections[SECTION_TENSORS], index->texts);
+    index->tensors.count = index->tensors.capacity = sections[SECTION_TENSORS].count;
+    buffer_free(&sections[SECTION_TENSORS].bytes); /* Checksums do not compress, so this one is large. */
+    index->loader.load = index_load_pieces;
+    vec_each (stored, &index->tensors)
+        stored->tensor.loader = &index->loader;
+
+    struct record_targets targets = targets_of(index, index->values);
+    struct provenance *from = section_records(SECTION_PROVENANCE, &sections[SECTION_PROVENANCE], &targets);
+    from->saved_ns = parts->from.saved_ns;
+    parts->from = *from;
+    free(from);
+    UNPACK(&parts->from.optimizers, SECTION_OPTIMIZERS, &sections[SECTION_OPTIMIZERS], &targets);
+    UNPACK(&parts->groups, SECTION_GROUPS, &sections[SECTION_GROUPS], &targets);
+    UNPACK(&parts->entries, SECTION_ENTRIES, &sections[SECTION_ENTRIES], &targets);
+    UNPACK(&parts->params, SECTION_PARAMS, &sections[SECTION_PARAMS], &targets);
+    index->details = section_records(SECTION_DETAILS, &sections[SECTION_DETAILS], &targets);
+    for (size_t i = 0; i < sections[SECTION_DETAILS].count; i++)
+        parts->params.at[index->details[i].number].details = &index->details[i];
+    vec_each (entry, &parts->entries)
+        entry->stored = entry->tensor;
+}
 
 int index_load_model(struct index *index, struct error *err)
 {
     struct database *db = &index->db;
-    struct model_parts *parts = &index->parts;
-    for (sqlite3_stmt *rows = database_query(db, "SELECT bytes FROM heap", ""); database_next(db, rows);)
-        index->values = pickle_from_heap_bytes(sqlite3_column_blob(rows, 0), (size_t)sqlite3_column_bytes(rows, 0));
-    load_tensors(index);
-    load_problems(index);
-    for (sqlite3_stmt *rows = tables_select(db, TABLE_PROVENANCE); database_next(db, rows);)
-        tables_read(index, TABLE_PROVENANCE, rows, &parts->from);
-    LOAD_RECORDS(index, TABLE_OPTIMIZERS, &parts->from.optimizers)
-    LOAD_RECORDS(index, TABLE_KEYS, &parts->from.keys)
-    LOAD_RECORDS(index, TABLE_GROUPS, &parts->groups)
-    LOAD_RECORDS(index, TABLE_PARAMS, &parts->params)
-    LOAD_RECORDS(index, TABLE_ENTRIES, &parts->entries)
-    if (database_check(db, err) < 0)
-        return -1;
-    vec_each (entry, &parts->entries) {
-        entry->stored = entry->tensor;
-        entry->shards = entry->tensor ? ((struct stored_tensor *)entry->tensor)->shards : 0;
+    struct provenance *from = &index->parts.from;
+    struct packed_section sections[SECTION_COUNT] = {0};
+    for (sqlite3_stmt *rows = database_query(db, "SELECT count, bytes, id FROM sections", ""); database_next(db, rows);) {
+        const void *bytes = sqlite3_column_blob(rows, 1);
+        if (!bytes)
+            out_of_memory();
+        struct packed_section *section = &sections[(size_t)column_int(rows, 2) % SECTION_COUNT];
+        buffer_add(&section->bytes, bytes, (size_t)sqlite3_column_bytes(rows, 1));
+        section->count = (size_t)column_int(rows, 0);
     }
-    parts->from.path = index->path;
-    parts->from.files = &index->files;
-    parts->from.problems = &index->problems;
-    index->model = model_assemble(parts, &index->arena);
+    load_problems(index);
+    sqlite3_db_release_memory(db->handle);
+    int rc = database_check(db, err);
+    if (rc == 0)
+        unpack_model(index, sections);
+    index->packed_keys = sections[SECTION_KEYS];
+    index->packed_key_values = sections[SECTION_KEY_VALUES];
+    for (int section = 0; section < SECTION_COUNT; section++)
+        if (section != SECTION_KEYS && section != SECTION_KEY_VALUES)
+            buffer_free(&sections[section].bytes);
+    if (rc < 0)
+        return -1;
+    from->keys = (struct key_source){.count = index->packed_keys.count, .load = load_keys, .context = index};
+    from->path = index->path;
+    from->files = &index->files;
+    from->problems = &index->problems;
+    index->model = model_assemble(&index->parts, &index->arena);
     return 0;
+}
+
+void index_unload_model(struct index *index)
+{
+    model_drop(index->model);
+    model_parts_free(&index->parts);
+    vec_each (stored, &index->tensors)
+        tensor_release(&stored->tensor);
+    vec_free(&index->tensors);
+    vec_free(&index->keys);
+    buffer_free(&index->packed_keys.bytes);
+    buffer_free(&index->packed_key_values.bytes);
+    pickle_free(index->key_values);
+    pickle_free(index->values);
+    free(index->details);
+    free(index->texts);
 }

@@ -5,12 +5,12 @@
 
 struct index *index_of_tensor(const struct tensor *tensor)
 {
-    return tensor->load == index_load_pieces && !tensor->damaged ? tensor->load_context : NULL;
+    return tensor->loader && !tensor->damaged ? (struct index *)tensor->loader : NULL;
 }
 
 uint64_t index_key(const struct index *index, const struct tensor *tensor)
 {
-    int64_t id = tensor ? ((const struct stored_tensor *)tensor)->id : 0;
+    int64_t id = tensor ? index_tensor_id(tensor) : 0;
     return XXH3_64bits_withSeed(&id, sizeof id, XXH3_64bits_withSeed(index->path, strlen(index->path), index->seal));
 }
 

@@ -7,5 +7,6 @@ core_sources += files(
   'memos.c',
   'piece_text.c',
   'place.c',
+  'records.c',
   'tables.c',
 )

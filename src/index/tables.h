@@ -4,20 +4,14 @@
  * wrong byte. What has passed its checksum is trusted. */
 #pragma once
 
-#include "base/database.h"
 #include "index/index.h"
+#include "index/records.h"
 
 /* Raise it whenever a reader or the naming would find something else in the same files. */
-#define INDEX_VERSION 8
-
-/* A tensor whose pieces are loaded on demand. */
-struct stored_tensor {
-    struct tensor tensor; /* This comes first, so that a pointer to it leads to the rest. */
-    int64_t id, shards;
-    uint64_t checksum; /* of the text of its pieces */
-};
+#define INDEX_VERSION 9
 
 struct index {
+    struct piece_loader loader; /* This comes first, so that a tensor leads to its index. */
     struct location location;
     char *path;
     struct place place;
@@ -27,31 +21,31 @@ struct index {
 
     struct fileset files;
     struct problems problems;
+    char *texts;
     struct pickle *values;
-    VEC(struct stored_tensor *) tensors;
+    VEC(struct stored_tensor) tensors;
+    struct param_details *details;
     struct model_parts parts;
     const struct model *model;
 
-    struct lock lock; /* Guards the database, and the arena once the index is open. */
+    struct lock lock; /* Guards the database, the unpacking of the keys, and the arena once the index is open. */
     struct database db;
     bool is_held; /* The last digest could not be stored. */
     uint64_t seal;
     struct arena arena;
-};
 
-/* Each of these tables has a row for each struct of one type, and a column for each field that is kept. */
-enum table_name { TABLE_PROVENANCE, TABLE_OPTIMIZERS, TABLE_KEYS, TABLE_GROUPS, TABLE_PARAMS, TABLE_ENTRIES };
+    struct packed_section packed_keys, packed_key_values;
+    atomic_bool has_keys; /* The next two have been unpacked. */
+    flat_keys keys;
+    struct pickle *key_values;
+};
 
 /* tables.c */
 void tables_create(struct database *db);
-/* `tensor_id` is what a column that holds a tensor gets. */
-void tables_write(struct database *db, enum table_name table, const void *record, int64_t tensor_id);
-sqlite3_stmt *tables_select(struct database *db, enum table_name table);
-/* Fills in the kept fields of a record from a row. The index's files, values and tensors must have been loaded. */
-void tables_read(struct index *index, enum table_name table, sqlite3_stmt *row, void *record);
-/* The checksum of all but the pieces and the digests. It is never 0. */
-uint64_t tables_checksum(struct database *db);
-/* That checksum if it is the one that was recorded, which shows that the index is whole and of this version; else 0. */
+/* Lists the tensors for SQL, which comes last. `ids` has the id of each entry's tensor. It then commits and seals. */
+void tables_finish(struct database *db, const struct model_parts *parts, const int64_t *ids);
+/* The checksum that was recorded if it holds, which shows that the index is whole and of this version; else 0. It
+ * covers all but the pieces, the digests and the memos, and is the same for every index of the same files. */
 uint64_t tables_seal(struct database *db);
 
 /* build.c: reads the checkpoint, and fills an empty database. `*durable` is false if a passing I/O error shaped the
@@ -64,5 +58,10 @@ int index_build(struct database *db, const struct location *location, const stru
 /* Returns whether the files are all as the index has them. One that is not gets a fault. */
 bool index_load_files(struct index *index);
 int index_load_model(struct index *index, struct error *err);
-/* cache.c: the `load` of every stored tensor. */
-int index_load_pieces(void *context, struct tensor *tensor, struct error *err);
+void index_unload_model(struct index *index);
+/* The id of a tensor that has an index's loader. */
+int64_t index_tensor_id(const struct tensor *tensor);
+/* cache.c: what every stored tensor's loader calls. */
+int index_load_pieces(struct tensor *tensor, struct error *err);
+/* build.c: the checksum of a tensor's row in the table `pieces`. */
+uint64_t pieces_checksum(const char *text, int64_t count);

@@ -39,7 +39,7 @@ bool mapper_wants(const struct mapper *mapper, const struct param *param)
 
 int mapper_keep(const struct mapper *mapper, struct remake *remake, const struct param *param, struct error *err)
 {
-    return mapper_wants(mapper, param) || value_kind(param->extra_state) != VALUE_ABSENT
+    return mapper_wants(mapper, param) || value_kind(param_details(param)->extra_state) != VALUE_ABSENT
                ? remake_add(remake, &(struct recipe){.fqn = param->fqn, .sources = &param, .count = 1}, err)
                : 0;
 }

@@ -272,16 +272,13 @@ const struct shape *param_find_shape(const struct param *param)
 
 void entry_relate(struct entry *entry, const struct shape *shape)
 {
-    struct shape unused;
     if (entry->role != ROLE_STATE)
         entry->form = entry->role == ROLE_MODEL ? FORM_POINT : FORM_UNKNOWN;
     else if (shape)
         entry->form = state_form_of(entry->state, &entry->tensor->shape, shape);
     else
         entry->form = entry->tensor->shape.ndim ? FORM_UNKNOWN : FORM_SCALAR;
-    memset(entry->axis_of, -1, sizeof entry->axis_of);
-    if (shape)
-        state_shape(entry->form, shape, &unused, entry->axis_of);
+    entry->param_ndim = (int8_t)(shape ? shape->ndim : 0);
 }
 
 /* Gives each parameter its weight and its states, in the order of the entries. */
@@ -338,7 +335,7 @@ struct model *model_assemble(struct model_parts *parts, struct arena *arena)
 void model_parts_free(struct model_parts *parts)
 {
     vec_free(&parts->from.optimizers);
-    vec_free(&parts->from.keys);
+    vec_free(&parts->keys);
     vec_free(&parts->params);
     vec_free(&parts->entries);
     vec_free(&parts->groups);

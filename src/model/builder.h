@@ -38,7 +38,7 @@ const char *builder_index_names(struct builder *builder);
 
 /* The weight's shape, or else that of a point-wise state; NULL if nothing shows it. */
 const struct shape *param_find_shape(const struct param *param);
-/* Sets an entry's `form` and `axis_of` from the shape of its parameter, which may be NULL. */
+/* Sets an entry's `form` and `param_ndim` from the shape of its parameter, which may be NULL. */
 void entry_relate(struct entry *entry, const struct shape *shape);
 /* A state that the checkpoint does not have, without its tensor. */
 struct entry *builder_new_state(struct builder *builder, const struct param *param, const char *state) NEVER_NULL;

@@ -95,7 +95,7 @@ static bool keeps_param(const struct edit *edit, const struct param *before, con
     if (before->weight || before->state_count)
         return after->missing_count > 0;
     struct arena arena = {0};
-    bool is_of_model = value_kind(before->extra_state) != VALUE_ABSENT;
+    bool is_of_model = value_kind(param_details(before)->extra_state) != VALUE_ABSENT;
     bool kept = filter_keeps(edit, is_of_model ? path_of_weight(&arena, before->fqn)
                                                : path_of_state(&arena, before->fqn, NULL));
     arena_free(&arena);
@@ -146,8 +146,7 @@ static void rename_param(struct editor *editor, const struct param *param, const
     struct builder *builder = &editor->builder;
     struct param *copy = edit_entries(editor, NULL, param, copy_entry);
     copy = copy ? copy : builder_copy_param(builder, param, 0);
-    copy->fqn = fqn;
-    copy->former_fqn = copy->former_optim_fqn = NULL;
+    param_set_fqn(copy, fqn, builder->arena);
     copy->addable = NULL;
     for (size_t i = 0; i <= copy->state_count + copy->missing_count; i++) {
         struct entry *entry = (struct entry *)(i ? copy->states[i - 1] : copy->weight);
@@ -346,7 +345,7 @@ static int add_patches(struct builder *builder, const struct change *change, str
             boxes_subtract(&unwritten, &parts[i]);
     }
     entry->origin = unwritten.count ? ORIGIN_PARTIAL : ORIGIN_WRITTEN;
-    entry->shards = copy + (unwritten.count > 0);
+    entry->shards = (int32_t)copy + (unwritten.count > 0);
     vec_free(&unwritten);
     return 0;
 }

@@ -13,6 +13,14 @@ bool entry_is_present(const struct entry *entry)
     return entry->tensor && entry->origin != ORIGIN_MISSING;
 }
 
+int entry_axis_along(const struct entry *entry, int param_axis)
+{
+    struct shape unused;
+    int8_t axes[MAX_AXES];
+    state_shape(entry->form, &(struct shape){.ndim = entry->param_ndim}, &unused, axes);
+    return param_axis < entry->param_ndim ? axes[param_axis] : -1;
+}
+
 static int compare_paths(const void *a, const void *b)
 {
     return text_compare_natural((*(const struct entry *const *)a)->path, (*(const struct entry *const *)b)->path);

@@ -8,20 +8,20 @@
 #include "tensor/tensor.h"
 
 /* The index stores the numbers of these four enums. */
-enum role { ROLE_MODEL, ROLE_STATE, ROLE_EXTRA };
-enum origin { ORIGIN_SAVED, ORIGIN_PRIMED, ORIGIN_WRITTEN, ORIGIN_PARTIAL, ORIGIN_MISSING, ORIGIN_EDITED };
-enum named_by { NAMED_SAVED, NAMED_USER, NAMED_ORDER, NAMED_NONE, NAMED_ARCHITECTURE };
+enum SMALL_ENUM role { ROLE_MODEL, ROLE_STATE, ROLE_EXTRA };
+enum SMALL_ENUM origin { ORIGIN_SAVED, ORIGIN_PRIMED, ORIGIN_WRITTEN, ORIGIN_PARTIAL, ORIGIN_MISSING, ORIGIN_EDITED };
+enum SMALL_ENUM named_by { NAMED_SAVED, NAMED_USER, NAMED_ORDER, NAMED_NONE, NAMED_ARCHITECTURE };
 /* What an extra is about, where a resumed run would differ without it. */
-enum topic { TOPIC_OTHER, TOPIC_SCHEDULER, TOPIC_RNG, TOPIC_DATA_POSITION, TOPIC_LOSS_SCALE, TOPIC_COUNT };
+enum SMALL_ENUM topic { TOPIC_OTHER, TOPIC_SCHEDULER, TOPIC_RNG, TOPIC_DATA_POSITION, TOPIC_LOSS_SCALE, TOPIC_COUNT };
 
 /* The state that holds a parameter's master weights. */
 #define MASTER "fp32"
 /* Stands where there is no parameter, group or position. */
 #define NONE (-1)
 
+/* A model can have millions of these, so the small fields stand together. */
 struct entry {
     struct pool *pool;
-    enum role role;
     int64_t number;          /* the place of its parameter in the model; for an extra, its own place */
     const char *path;        /* without a suffix */
     const char *root_path;   /* its path before any view renamed it; references and model_follow() use this */
@@ -32,19 +32,20 @@ struct entry {
     struct tensor *tensor;    /* NULL for an extra that is a plain value */
     struct value value;       /* that plain value */
     struct tensor *stored;    /* the saved tensor that `tensor` is or was made from; NULL for a primed state */
-    bool is_number;           /* it was saved as a Python int or float */
-    bool is_master;           /* it is a weight that stands for its parameter's master */
-    int64_t tied_to;          /* the earlier parameter whose weight has the same storage, or NONE */
-    enum state_form form;     /* how its axes relate to those of its parameter */
-    int8_t axis_of[MAX_AXES]; /* its axis that runs along each axis of its parameter, or -1 */
+    int64_t tied_to; /* the earlier parameter whose weight has the same storage, or NONE */
+    const char *saved_key;
 
+    int32_t shards;
+    enum role role;
     enum origin origin;
     enum named_by named_by;
     enum topic topic;
-    const char *saved_key;
+    enum state_form form; /* how its axes relate to those of its parameter; see entry_axis_along() */
+    int8_t param_ndim;    /* how many axes that has; 0 if nothing shows it */
+    bool is_number;    /* it was saved as a Python int or float */
+    bool is_master;    /* it is a weight that stands for its parameter's master */
     bool has_flat_key; /* it was saved under a flat key, alone or within a larger item */
     bool is_unlisted;  /* it is an extra that other entries show in a better form, so it only opens by its path */
-    int64_t shards;
 
     /* These are set if the overlay has changed it. */
     int64_t changed_ns;
@@ -57,6 +58,8 @@ typedef VEC(const struct entry *) entry_list;
 
 /* Whether it is a tensor that can be read: not a plain value, and not a missing state. */
 bool entry_is_present(const struct entry *entry);
+/* Its axis that runs along an axis of its parameter, or -1. */
+int entry_axis_along(const struct entry *entry, int param_axis);
 /* Whether its path, or its former one, ends in this component. */
 bool entry_is_called(const struct entry *entry, const char *name);
 const char *entry_origin_name(const struct entry *entry);

@@ -92,7 +92,7 @@ void builder_find_lost_states(struct builder *builder)
         return;
     model_each_param (param, builder->model->saved) {
         const struct param **alike = &sound[param->shape && param->shape->ndim >= 2];
-        if (!first_state(param, true) || value_is_set(param->nested_states) ||
+        if (!first_state(param, true) || value_is_set(param_details(param)->nested_states) ||
             (*alike && (*alike)->group == param->group && have_same_states(param, *alike)))
             continue;
         const char *lost = judge_param(&judge, param);

@@ -35,10 +35,11 @@ static bool file_param(struct names *names, const char *fqn, const struct param 
 
 static void file_former_names(struct names *names, const struct param *param, struct buffer *scratch)
 {
-    if (param->former_fqn)
-        file_param(names, param->former_fqn, param, scratch);
-    if (param->former_optim_fqn)
-        file_param(names, param->former_optim_fqn, param, scratch);
+    const struct param_details *details = param_details(param);
+    if (details->former_fqn)
+        file_param(names, details->former_fqn, param, scratch);
+    if (details->former_optim_fqn)
+        file_param(names, details->former_optim_fqn, param, scratch);
     for (size_t i = 0; i < param->state_count; i++)
         if (text_after(param->states[i]->former_path, "extra/"))
             map_put(&names->extras, param->states[i]->former_path, param->states[i]);
@@ -52,6 +53,7 @@ const char *builder_index_names(struct builder *builder)
     const char *repeated = NULL;
     names->pool = pool_hold(builder->pool);
     arena_defer(builder->arena, free_names, names);
+    map_reserve(&names->params, model->params.count);
     model_each_param (param, model)
         if (!file_param(names, param->fqn, param, &scratch))
             repeated = param->fqn;
@@ -178,6 +180,29 @@ size_t model_overlay_changes(const struct model *model)
 bool model_has_optimizer(const struct model *model)
 {
     return model->state_count || (model->groups.count && !model->lacks_groups);
+}
+
+const struct param_details *param_details(const struct param *param)
+{
+    static const struct param_details none;
+    return param->details ? param->details : &none;
+}
+
+struct param_details *param_edit_details(struct param *param, struct arena *arena)
+{
+    struct param_details *details = arena_copy(arena, param_details(param), sizeof *details);
+    details->number = param->number;
+    param->details = details;
+    return details;
+}
+
+void param_set_fqn(struct param *param, const char *fqn, struct arena *arena)
+{
+    param->fqn = fqn;
+    if (!param->details)
+        return;
+    struct param_details *details = param_edit_details(param, arena);
+    details->former_fqn = details->former_optim_fqn = NULL;
 }
 
 const struct entry *param_state(const struct param *param, const char *state)

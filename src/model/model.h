@@ -10,16 +10,26 @@
 #include "model/parallel_cut.h"
 #include "model/provenance.h"
 
+/* What few parameters have. It is kept apart, since a model can have millions of those. */
+struct param_details {
+    int64_t number;               /* of the parameter that they were made for */
+    const char *former_fqn;       /* the name that an earlier release gave it, under which it still opens; or NULL */
+    const char *former_optim_fqn; /* the same for its folder under optim/, such as "#3" */
+    struct parallel_cut cut;
+
+    /* In these two, a reference stands for each entry. */
+    struct value nested_states; /* a dict of the states that were not one tensor or number, as they were saved */
+    struct value extra_state;   /* set if this is no tensor but a module's `_extra_state` */
+};
+
 /* A name in the model's state dict or in an optimizer, with all that belongs to it. Buffers count as parameters. */
 struct param {
     struct pool *pool;
     int64_t number;
     const char *fqn;
-    const char *former_fqn;       /* the name that an earlier release gave it, under which it still opens; or NULL */
-    const char *former_optim_fqn; /* the same for its folder under optim/, such as "#3" */
     const struct entry *weight;   /* NULL for a tie that only the optimizer names, and where a view has dropped it */
     const struct entry **states;  /* the present states, and after them the missing ones */
-    size_t state_count, missing_count;
+    uint32_t state_count, missing_count;
     const struct entry *addable; /* a state that is not missing, but that a write may add; or NULL */
     const char *lost_state;      /* the name of a state that its saved ones should have beside them, or NULL */
     const char *unplannable;     /* why its missing states cannot be listed, or NULL */
@@ -28,14 +38,10 @@ struct param {
     int64_t group;           /* or NONE */
     int64_t position;        /* orders the parameters of the optimizer; NONE if it is not one of them */
     bool is_listed;          /* its group lists it; a primed parameter can also join the only group by itself */
-    int64_t optimizer;       /* the saved optimizer that it belongs to */
+    int32_t optimizer;       /* the saved optimizer that it belongs to */
     struct value saved_name; /* its name or id in that optimizer; absent if it is the FQN or there is none */
 
-    struct parallel_cut cut;
-
-    /* In these two, a reference stands for each entry. */
-    struct value nested_states; /* a dict of the states that were not one tensor or number, as they were saved */
-    struct value extra_state;   /* set if this is no tensor but a module's `_extra_state` */
+    const struct param_details *details; /* NULL if all are zero; read them through param_details() */
 };
 
 typedef VEC(const struct param *) param_list;
@@ -100,6 +106,7 @@ struct model_parts {
     VEC(struct param) params;
     VEC(struct entry) entries;
     VEC(struct param_group) groups;
+    flat_keys keys; /* These go to the index; a model has its own through `from`. */
 };
 
 void model_parts_free(struct model_parts *parts);
@@ -134,6 +141,11 @@ size_t model_overlay_changes(const struct model *model);
 /* Whether there are states or groups to show. */
 bool model_has_optimizer(const struct model *model);
 
+const struct param_details *param_details(const struct param *param) NEVER_NULL;
+/* For a parameter that is being made: gives it a copy of its details, which the caller may change. */
+struct param_details *param_edit_details(struct param *param, struct arena *arena) NEVER_NULL;
+/* Renames a parameter that is being made, which then no longer opens under its former names. */
+void param_set_fqn(struct param *param, const char *fqn, struct arena *arena);
 /* Present states only. NULL if there is none, or for a NULL parameter. */
 const struct entry *param_state(const struct param *param, const char *state);
 /* Finds a present, missing or addable state by the last component of its path. */

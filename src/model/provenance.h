@@ -59,6 +59,15 @@ struct flat_key {
     int64_t rank;        /* NONE, unless this is one rank's own value of a key on which the ranks differ */
 };
 
+typedef VEC(struct flat_key) flat_keys;
+
+/* Few commands look at the flat keys, so the index unpacks them when provenance_keys() is first called. */
+struct key_source {
+    size_t count;
+    const flat_keys *(*load)(void *context); /* If it is NULL, the context is the list. */
+    void *context;
+};
+
 struct provenance {
     const char *path;            /* of the checkpoint, resolved */
     const struct fileset *files; /* all that was read */
@@ -69,8 +78,15 @@ struct provenance {
     struct value module_metadata; /* as it was saved; a model has it under its own names */
     struct value file_metadata;   /* the `__metadata__` of the model's safetensors files */
     VEC(struct saved_optimizer) optimizers;
-    VEC(struct flat_key) keys;
+    struct key_source keys;
     const struct model *remade_from; /* the checkpoint's own model, if this one was remade from it (remake.h) */
     size_t edit_count;               /* the surgeries (surgery.h) that it has been through */
     const char *adapter_folder;      /* of an adapter that has been merged in, or NULL */
 };
+
+/* Safe from any thread. */
+static inline const flat_keys *provenance_keys(const struct provenance *from)
+{
+    static const flat_keys none;
+    return !from->keys.count ? &none : from->keys.load ? from->keys.load(from->keys.context) : from->keys.context;
+}

@@ -272,7 +272,7 @@ static int check_sources(const struct remake *remake, const struct recipe *recip
     bool is_trained = !recipe->only_weight && !remake->options.no_optimizer;
     for (size_t i = 0; i < recipe->count; i++) {
         const struct param *source = recipe->sources[i];
-        if (is_trained && value_is_set(source->nested_states) && (recipe->make || !text_is(source->fqn, recipe->fqn)))
+        if (is_trained && value_is_set(param_details(source)->nested_states) && (recipe->make || !text_is(source->fqn, recipe->fqn)))
             return fail(err, EINVAL, "the states of %s are no plain tensors, so they cannot be made for %s",
                         source->fqn, recipe->fqn);
         if (!source->weight != !first->weight)
@@ -295,11 +295,24 @@ static void take_place(struct param *param, const struct recipe *recipe)
     param->position = first->position;
     param->is_listed = first->is_listed;
     param->optimizer = first->optimizer;
-    param->nested_states = first->nested_states;
     for (size_t i = 0; i < recipe->count; i++)
         param->lost_state = param->lost_state ? param->lost_state : recipe->sources[i]->lost_state;
     if (text_is(param->fqn, first->fqn))
         param->saved_name = first->saved_name;
+}
+
+static void take_details(struct param_details *details, const struct recipe *recipe, bool is_trained)
+{
+    const struct param *first = recipe->sources[0];
+    details->extra_state = first->details->extra_state;
+    if (is_trained)
+        details->nested_states = first->details->nested_states;
+    if (!recipe->make)
+        details->cut = first->details->cut;
+    if (text_is(recipe->fqn, first->fqn)) {
+        details->former_fqn = first->details->former_fqn;
+        details->former_optim_fqn = first->details->former_optim_fqn;
+    }
 }
 
 int remake_add(struct remake *remake, const struct recipe *recipe, struct error *err)
@@ -308,14 +321,11 @@ int remake_add(struct remake *remake, const struct recipe *recipe, struct error 
     struct param *param = check_sources(remake, recipe, err) < 0 ? NULL : new_param(remake, recipe->fqn, first, err);
     if (!param)
         return -1;
-    if (!recipe->only_weight && !remake->options.no_optimizer)
+    bool is_trained = !recipe->only_weight && !remake->options.no_optimizer;
+    if (is_trained)
         take_place(param, recipe);
-    if (text_is(param->fqn, first->fqn)) {
-        param->former_fqn = first->former_fqn;
-        param->former_optim_fqn = first->former_optim_fqn;
-    }
-    param->extra_state = first->extra_state;
-    param->cut = recipe->make ? param->cut : first->cut;
+    if (first->details)
+        take_details(param_edit_details(param, remake_arena(remake)), recipe, is_trained);
     if (model_param_at(remake->base, first->number) == first && !recipe->tied_to)
         remake->heirs[first->number] = (struct heir){
             .number = param->number, .count = remake->heirs[first->number].count + 1 + (recipe->count > 1)};

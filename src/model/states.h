@@ -3,7 +3,10 @@
 
 #include "base/shape.h"
 
-enum state_form {
+/* For an enum in a record of which there are many: it takes one byte. */
+#define SMALL_ENUM __attribute__((packed))
+
+enum SMALL_ENUM state_form {
     FORM_POINT,       /* the parameter's shape */
     FORM_SCALAR,      /* [] */
     FORM_ROWS,        /* [R] */

@@ -58,7 +58,7 @@ static void add_key(struct surgeon *surgeon, struct flat_key key, const struct n
     bool is_state = old && old->role == ROLE_STATE, is_weight = old && old->role == ROLE_MODEL;
     if (heir->is_dropped || (is_state && !param_state(param, old->state)) ||
         (is_state && surgeon->moves_members && has_ids(surgeon->base->from, param)) ||
-        (!is_weight && value_is_set(heir->source->nested_states) && !value_is_set(param->nested_states)))
+        (!is_weight && value_is_set(param_details(heir->source)->nested_states) && !value_is_set(param_details(param)->nested_states)))
         return;
     if (text_is(from, param->fqn)) {
         vec_push(keys, key);
@@ -108,10 +108,10 @@ static void follow_keys(struct surgeon *surgeon, struct provenance *from)
     }
     model_each_param (param, base) {
         ownership.param = param;
-        value_each_reference(param->extra_state, own, &ownership);
-        value_each_reference(param->nested_states, own, &ownership);
+        value_each_reference(param_details(param)->extra_state, own, &ownership);
+        value_each_reference(param_details(param)->nested_states, own, &ownership);
     }
-    vec_each (key, &base->from->keys) {
+    vec_each (key, provenance_keys(base->from)) {
         const struct entry *entry = key->path ? model_find(base, key->path) : NULL;
         const struct param *owner = !entry                      ? NULL
                                     : entry->role == ROLE_EXTRA ? map_get(&ownership.owners, key->path)
@@ -125,8 +125,10 @@ static void follow_keys(struct surgeon *surgeon, struct provenance *from)
             add_key(surgeon, *key, surgeon->params.at[heir], &keys);
         while ((heir = next[heir]));
     }
-    from->keys.at = keys.count ? arena_copy(surgeon->arena, keys.at, keys.count * sizeof *keys.at) : NULL;
-    from->keys.count = from->keys.capacity = keys.count;
+    flat_keys *kept = arena_new(surgeon->arena, flat_keys);
+    kept->at = arena_copy(surgeon->arena, keys.at, keys.count * sizeof *keys.at);
+    kept->count = keys.count;
+    from->keys = (struct key_source){.count = keys.count, .context = kept};
     vec_free(&keys);
     map_free(&ownership.owners);
 }

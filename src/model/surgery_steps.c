@@ -124,7 +124,7 @@ static int change_tensor(struct surgeon *surgeon, const json_t *recipe, const st
         entry->stored = stored ? stored : tensor;
     entry->tensor = tensor;
     entry->value = (struct value){0};
-    entry->shards = max_i64(entry->shards, 1);
+    entry->shards = (int32_t)max_i64(entry->shards, 1);
     mark(surgeon, entry);
     return 0;
 }
@@ -182,12 +182,11 @@ static int give_name(struct surgeon *surgeon, struct param *param, const char *f
 {
     if (!fqn)
         return misfit(err);
-    if (value_is_set(param->nested_states))
+    if (value_is_set(param_details(param)->nested_states))
         return fail(err, EINVAL,
                     "the states of %s are no plain tensors, so they cannot take another name; --drop optim/%s first",
                     param->fqn, param->fqn);
-    param->fqn = arena_strdup(&surgeon->scratch, fqn);
-    param->former_fqn = param->former_optim_fqn = NULL;
+    param_set_fqn(param, arena_strdup(&surgeon->scratch, fqn), surgeon->arena);
     mark_all(surgeon, param);
     return 0;
 }
@@ -204,7 +203,9 @@ static void leave_optimizer(struct surgeon *surgeon, struct param *param)
     param->group = param->position = NONE;
     param->is_listed = false;
     param->state_count = 0;
-    param->nested_states = param->saved_name = (struct value){0};
+    param->saved_name = (struct value){0};
+    if (param->details)
+        param_edit_details(param, surgeon->arena)->nested_states = (struct value){0};
     param->lost_state = NULL;
     lose_master(param);
 }
@@ -213,7 +214,7 @@ static int step_freeze(struct surgeon *surgeon, const json_t *step, struct new_p
 {
     (void)step, (void)err;
     leave_optimizer(surgeon, &subject->param);
-    subject->is_dropped = !subject->param.weight && value_kind(subject->param.extra_state) == VALUE_ABSENT;
+    subject->is_dropped = !subject->param.weight && value_kind(param_details(&subject->param)->extra_state) == VALUE_ABSENT;
     return 0;
 }
 
@@ -314,7 +315,7 @@ static int step_tensor(struct surgeon *surgeon, const json_t *step, struct new_p
         for (size_t i = 0; i < param->state_count; i++)
             if (param->states[i] != entry)
                 param->states[kept++] = param->states[i];
-        param->state_count = kept;
+        param->state_count = (uint32_t)kept;
         if (text_is(state, MASTER))
             lose_master(param);
         return 0;
@@ -334,7 +335,7 @@ static int step_add(struct surgeon *surgeon, const json_t *step, struct new_para
         return misfit(err);
     if (group >= 0) {
         param->group = group;
-        param->optimizer = surgeon->groups.at[group].optimizer;
+        param->optimizer = (int32_t)surgeon->groups.at[group].optimizer;
         param->is_listed = true;
         param->position = made->turn = INT64_MAX;
         surgeon->moves_members = surgeon->loses_order = true;

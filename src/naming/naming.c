@@ -209,13 +209,15 @@ static void place_owner(struct placer *placer, const struct optimizer *optimizer
 {
     struct saved *saved = placer->namer->saved;
     struct param *param = param_named(placer, owner->fqn);
-    param->former_optim_fqn = owner->numbered && owner->numbered != owner->fqn ? owner->numbered : owner->former_fqn;
+    const char *former = owner->numbered && owner->numbered != owner->fqn ? owner->numbered : owner->former_fqn;
+    if (former || param->details)
+        param_edit_details(param, &saved->arena)->former_optim_fqn = former;
     param->is_listed = owner->group != NONE;
     param->group = param->is_listed ? (int64_t)placer->parts->groups.count + owner->group : NONE;
     param->position = placer->position++;
-    param->optimizer = (int64_t)placer->parts->from.optimizers.count;
+    param->optimizer = (int32_t)placer->parts->from.optimizers.count;
     if (owner->item && owner->item->cut)
-        param->cut = *owner->item->cut;
+        param_edit_details(param, &saved->arena)->cut = *owner->item->cut;
     if (optimizer->by_id)
         param->saved_name = value_new_int(saved->values, owner->id);
     else if (!text_is(owner->fqn, owner->saved_name))
@@ -351,9 +353,12 @@ static void record_structures(struct placer *placer)
     vec_each (optimizer, &namer->optimizers) {
         if (!optimizer->is_placed)
             continue;
-        vec_each (owner, &optimizer->owners)
-            if (map_get(&placer->numbers, (*owner)->fqn))
-                param_named(placer, (*owner)->fqn)->nested_states = nested_states_of(namer, *owner);
+        vec_each (owner, &optimizer->owners) {
+            struct param *param = map_get(&placer->numbers, (*owner)->fqn) ? param_named(placer, (*owner)->fqn) : NULL;
+            struct value nested = param ? nested_states_of(namer, *owner) : (struct value){0};
+            if (param && (nested.ref || param->details))
+                param_edit_details(param, &namer->saved->arena)->nested_states = nested;
+        }
         vec_each (saved, &optimizer->groups)
             group++->tensor_options = tensor_options_of(namer, saved->item);
     }
@@ -362,7 +367,7 @@ static void record_structures(struct placer *placer)
                               ? shorten_like_weights(namer, item->name)
                               : NULL;
         if (fqn && !map_get(&placer->numbers, fqn))
-            param_named(placer, fqn)->extra_state = item_template(namer, item);
+            param_edit_details(param_named(placer, fqn), &namer->saved->arena)->extra_state = item_template(namer, item);
     }
 }
 
@@ -396,26 +401,29 @@ static void record_provenance(struct namer *namer, struct model_parts *parts)
         from->file_metadata = namer->model_part->metadata;
     }
     vec_each (key, &saved->dcp_keys)
-        vec_push(&from->keys, (struct flat_key){.folder = key->folder,
+        vec_push(&parts->keys, (struct flat_key){.folder = key->folder,
                                                 .key = key->key,
                                                 .steps = key->steps,
                                                 .path = key->item->path == IN_GROUPS ? NULL : key->item->path,
                                                 .bytes = key->bytes,
                                                 .rank = NONE});
     vec_each (own, &saved->dcp_rank_keys) {
-        struct flat_key key = from->keys.at[own->key];
+        struct flat_key key = parts->keys.at[own->key];
         key.path = own->item->path;
         key.bytes = own->bytes;
         key.rank = own->rank;
-        vec_push(&from->keys, key);
+        vec_push(&parts->keys, key);
     }
 }
 
 static void place_all(struct namer *namer, struct model_parts *parts)
 {
     struct placer placer = {.namer = namer, .parts = parts};
-    vec_each (weight, &namer->weights) /* The parameters are numbered in the model's order. */
-        param_named(&placer, weight->fqn)->former_fqn = weight->former_fqn;
+    vec_each (weight, &namer->weights) { /* The parameters are numbered in the model's order. */
+        struct param *param = param_named(&placer, weight->fqn);
+        if (weight->former_fqn || param->details)
+            param_edit_details(param, &namer->saved->arena)->former_fqn = weight->former_fqn;
+    }
     vec_each (optimizer, &namer->optimizers)
         place_optimizer(&placer, optimizer);
     place_weights(&placer);

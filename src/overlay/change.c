@@ -284,7 +284,7 @@ static int check_members(const struct model *model, const json_t *group, size_t 
     json_array_foreach (names, i, name) {
         const char *fqn = json_string_value(name);
         const struct param *param = fqn ? model_param(model, fqn) : NULL;
-        if (!param || value_kind(param->extra_state) != VALUE_ABSENT)
+        if (!param || value_kind(param_details(param)->extra_state) != VALUE_ABSENT)
             return fail(err, EINVAL, "group %zu lists %s, which is no parameter's name", number,
                         fqn ? fqn : "something");
         if (map_get(seen, param->fqn))

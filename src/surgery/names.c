@@ -33,8 +33,8 @@ void plan_dropping(struct planner *planner, const struct param *param, const boo
         planner_report(planner, param_path(planner, heir), "takes over the states of %s", param->fqn);
     }
     planner_step(planner, "drop", param->fqn);
-    value_each_reference(param->extra_state, drop_extra, planner);
-    value_each_reference(param->nested_states, drop_extra, planner);
+    value_each_reference(param_details(param)->extra_state, drop_extra, planner);
+    value_each_reference(param_details(param)->nested_states, drop_extra, planner);
     planner_report(planner, param_path(planner, param), "dropped%s",
                    param->state_count && !heir ? ", with its states" : "");
 }
@@ -44,7 +44,7 @@ static int drop_states(struct planner *planner, const char *glob, const struct p
 {
     if (glob_names_folder(planner, glob, param)) {
         planner_step(planner, "freeze", param->fqn);
-        value_each_reference(param->nested_states, drop_extra, planner);
+        value_each_reference(param_details(param)->nested_states, drop_extra, planner);
         planner_report(planner, path_of_state(planner->arena, param->fqn, NULL), "taken out of the optimizer");
         return 1;
     }

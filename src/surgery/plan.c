@@ -127,7 +127,7 @@ json_t *recipe_of_range(int64_t start, int64_t count)
 
 int entry_axis(const struct entry *entry, int axis, int *own, struct error *err)
 {
-    *own = (int)entry->axis_of[axis];
+    *own = entry_axis_along(entry, axis);
     if (entry->form != FORM_UNKNOWN)
         return 0;
     return fail(

@@ -258,7 +258,7 @@ static int resolve(const struct resolver *resolver, const struct level *above, s
     const struct derivation *how = tensor->derivation;
     if (!how) {
         /* A tensor that is still being made must not get a layout, which could not take further pieces. */
-        if (tensor->load && tensor_pieces(tensor, resolver->err) < 0)
+        if (tensor->loader && tensor_pieces(tensor, resolver->err) < 0)
             return -1;
         vec_each (piece, &tensor->pieces)
             if (resolve_piece(resolver, above, tensor, piece) < 0)

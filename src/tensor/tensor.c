@@ -64,14 +64,14 @@ int tensor_pieces(struct tensor *tensor, struct error *err)
     static struct lock loading = LOCK_INITIALIZER(LOCK_PIECES);
     if (tensor->layout || tensor->derivation)
         return 0;
-    if (!tensor->load) { /* Loading may read such tensors, as it does when a corrupt index is built again. */
+    if (!tensor->loader) { /* Loading may read such tensors, as it does when a corrupt index is built again. */
         struct layout *built = layout_build(tensor), *none = NULL;
         if (!atomic_compare_exchange_strong(&tensor->layout, &none, built))
             layout_free(built);
         return 0;
     }
     lock_take(&loading);
-    int rc = tensor->layout ? 0 : tensor->load(tensor->load_context, tensor, err);
+    int rc = tensor->layout ? 0 : tensor->loader->load(tensor, err);
     if (!tensor->layout && rc == 0)
         tensor->layout = layout_build(tensor);
     lock_release(&loading);

@@ -44,18 +44,19 @@ struct piece {
     _Atomic(struct source *) located; /* an item's window, once found */
 };
 
+/* Fills in a tensor's pieces when they are first needed. It is never called for two tensors at once. */
+struct piece_loader {
+    int (*load)(struct tensor *tensor, struct error *err);
+};
+
 struct tensor {
     enum dtype dtype;
+    atomic_bool damaged; /* set by the survey and by a failed read; ask tensor_is_damaged() */
     struct shape shape;
     const struct derivation *derivation; /* NULL for a stored tensor; a derived one has no pieces */
     VEC(struct piece) pieces;            /* read them through tensor_pieces() unless you are making them */
-
-    /* If set, fills in the pieces when they are first needed. It is never called for two tensors at once. */
-    int (*load)(void *context, struct tensor *tensor, struct error *err);
-    void *load_context;
-
+    struct piece_loader *loader; /* NULL unless it is in an index */
     _Atomic(struct layout *) layout;
-    atomic_bool damaged; /* set by the survey and by a failed read; ask tensor_is_damaged() */
 };
 
 /* Making tensors. Coordinates and strides go into the arena, which must outlive the tensor. */

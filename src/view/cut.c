@@ -8,9 +8,10 @@ struct box entry_box_for(const struct entry *entry, const struct box *of_param)
 {
     struct box box = box_whole(&entry->tensor->shape);
     for (int axis = 0; axis < of_param->ndim; axis++) {
-        if (entry->axis_of[axis] >= 0) {
-            box.start[entry->axis_of[axis]] = of_param->start[axis];
-            box.size[entry->axis_of[axis]] = of_param->size[axis];
+        int own = entry_axis_along(entry, axis);
+        if (own >= 0) {
+            box.start[own] = of_param->start[axis];
+            box.size[own] = of_param->size[axis];
         }
     }
     return box;
@@ -19,7 +20,7 @@ struct box entry_box_for(const struct entry *entry, const struct box *of_param)
 bool entry_box_leads(const struct entry *entry, const struct box *of_param)
 {
     for (int axis = 0; axis < of_param->ndim; axis++)
-        if (entry->axis_of[axis] < 0 && of_param->start[axis] > 0)
+        if (entry_axis_along(entry, axis) < 0 && of_param->start[axis] > 0)
             return false;
     return true;
 }
@@ -66,7 +67,7 @@ int64_t view_distinct_shards(const struct view *view, const struct entry *entry,
     int64_t count = 1;
     vec_each (term, &view->spec.mesh) {
         int axis = cut_axis(view, term, entry);
-        count *= axis >= 0 && (!of_entry || entry->axis_of[axis] >= 0) ? term->parts : 1;
+        count *= axis >= 0 && (!of_entry || entry_axis_along(entry, axis) >= 0) ? term->parts : 1;
     }
     return count;
 }
@@ -87,7 +88,7 @@ static struct cutting cut(const struct view *view, const struct entry *entry, in
         rank /= term->parts;
         if (term->kind == CUT_FLAT && !flat_as_rows)
             cutting.flat_index = index;
-        else if (axis >= 0 && entry->axis_of[axis] >= 0)
+        else if (axis >= 0 && entry_axis_along(entry, axis) >= 0)
             box_chunk(&cutting.box, axis, term->parts, index);
         else
             cutting.repeats |= index > 0;

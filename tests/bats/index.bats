@@ -99,6 +99,20 @@ marks() {
 	done
 }
 
+@test "an index is rebuilt if one byte of the model's records or of the SQL listing has changed" {
+	index=$(index_of "$FSDP/ckpt")
+	ckptfs ls "$FSDP/ckpt" >listed
+	sqlite3 "$index" 'SELECT * FROM tensors' >rows
+	for harm in "UPDATE listing SET shards = shards + 1 WHERE rowid = 40" "UPDATE sections SET count = 7 WHERE id = 0" \
+		"UPDATE sections SET bytes = CAST(bytes || 'x' AS BLOB) WHERE id = 8"; do
+		mark "$index"
+		sqlite3 "$index" "$harm"
+		ckptfs ls "$FSDP/ckpt" | cmp - listed
+		sqlite3 "$index" 'SELECT * FROM tensors' | cmp - rows
+		equal "$(marks "$index")" 0
+	done
+}
+
 @test "--state holds a subfolder for each checkpoint, and nothing goes elsewhere" {
 	ckptfs prime --state state "$UNPRIMED/ckpt"
 	ckptfs ls --state state "$FSDP/ckpt"
