@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import bench_checks as checks
 import bench_resumes as resumes
 import bench_runs as runs
+import bench_scale as scale
 from bench_peers import ONE_TENSOR
 
 MIB = 1 << 20
@@ -202,6 +203,7 @@ ROWS = [
     *indexing(),
     *timelines(),
     *scaling(),
+    *scale.rows(Row, bounded),
     *writes(),
     *slow_storage(),
 ]
