@@ -19,7 +19,7 @@ struct table {
     const struct column *columns;
     size_t width;
     strings cells;
-    size_t drained; /* How many cells table_drain() has written. */
+    size_t drained;     /* How many cells table_drain() has written. */
     struct buffer cell; /* The one that is being made. */
     struct arena arena;
 };

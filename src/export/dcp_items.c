@@ -97,8 +97,11 @@ static void add_template_items(struct chooser *chooser)
     struct map of_ranks = {0};
     for (size_t i = from->keys.count; i-- > 0;)
         if (provenance_keys(from)->at[i].rank != NONE &&
-            !map_get(&chooser->taken, full_key_name(chooser, provenance_keys(from)->at[i].folder, provenance_keys(from)->at[i].key)))
-            map_put(&of_ranks, full_key_name(chooser, provenance_keys(from)->at[i].folder, provenance_keys(from)->at[i].key), from);
+            !map_get(&chooser->taken,
+                     full_key_name(chooser, provenance_keys(from)->at[i].folder, provenance_keys(from)->at[i].key)))
+            map_put(&of_ranks,
+                    full_key_name(chooser, provenance_keys(from)->at[i].folder, provenance_keys(from)->at[i].key),
+                    from);
     vec_each (known, provenance_keys(from)) {
         struct out_key key = repeat_key(known);
         bool differs = map_get(&of_ranks, full_key_name(chooser, known->folder, known->key));

@@ -80,7 +80,8 @@ static void add_weights(struct former *former)
     vec_free(&formed);
     model_each_param (param, former->source)
         if (value_kind(param_details(param)->extra_state) != VALUE_ABSENT)
-            param_edit_details(param_named(former, param->fqn), &former->fit->arena)->extra_state = param_details(param)->extra_state;
+            param_edit_details(param_named(former, param->fqn), &former->fit->arena)->extra_state =
+                param_details(param)->extra_state;
 }
 
 /* Finds the group and the position of each trained parameter in the Trainer's optimizer. A Trainer's own checkpoint has

@@ -20,7 +20,8 @@ struct value states_value(struct export *export, const struct param *param, enum
     struct pickle *heap = export->values;
     struct value states = value_new_dict(heap, NULL, 0), nested = value_new_dict(heap, NULL, 0);
     for (size_t i = 0; i < value_length(param_details(param)->nested_states); i++) {
-        struct value key = value_key(param_details(param)->nested_states, i), state = value_at(param_details(param)->nested_states, i);
+        struct value key = value_key(param_details(param)->nested_states, i),
+                     state = value_at(param_details(param)->nested_states, i);
         if (export_carry_value(export, state, unpickler, param->fqn, key))
             put(heap, nested, key, state);
     }
@@ -83,7 +84,8 @@ static struct value weights_value(struct export *export)
         if (param->weight)
             put(heap, weights, fqn, carried(export, param->weight));
         else if (value_kind(param_details(param)->extra_state) != VALUE_ABSENT &&
-                 export_carry_value(export, param_details(param)->extra_state, UNPICKLER_WEIGHTS_ONLY, "the model", fqn))
+                 export_carry_value(export, param_details(param)->extra_state, UNPICKLER_WEIGHTS_ONLY, "the model",
+                                    fqn))
             put(heap, weights, fqn, param_details(param)->extra_state);
     }
     return weights;

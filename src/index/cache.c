@@ -25,7 +25,8 @@ static int build_in_memory(struct index *index, struct database *db, struct erro
 static bool read_pieces(struct index *index, struct stored_tensor *stored)
 {
     struct error ignored;
-    sqlite3_stmt *rows = database_query(&index->db, "SELECT list, count FROM pieces WHERE id = ?", "i", index_tensor_id(&stored->tensor));
+    sqlite3_stmt *rows = database_query(&index->db, "SELECT list, count FROM pieces WHERE id = ?", "i",
+                                        index_tensor_id(&stored->tensor));
     const char *text = database_next(&index->db, rows) ? column_text(rows, 0) : NULL;
     bool sound = text && pieces_checksum(text, column_int(rows, 1)) == stored->checksum;
     if (sound) {

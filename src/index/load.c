@@ -103,7 +103,8 @@ int index_load_model(struct index *index, struct error *err)
     struct database *db = &index->db;
     struct provenance *from = &index->parts.from;
     struct packed_section sections[SECTION_COUNT] = {0};
-    for (sqlite3_stmt *rows = database_query(db, "SELECT count, bytes, id FROM sections", ""); database_next(db, rows);) {
+    for (sqlite3_stmt *rows = database_query(db, "SELECT count, bytes, id FROM sections", "");
+         database_next(db, rows);) {
         const void *bytes = sqlite3_column_blob(rows, 1);
         if (!bytes)
             out_of_memory();

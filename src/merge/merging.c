@@ -180,7 +180,8 @@ static int add_weights(struct merging *merging, struct remake *remake, const str
                 return -1;
     model_each_param (param, base) {
         struct recipe recipe = {.fqn = param->fqn, .sources = &param, .count = 1, .only_weight = true};
-        if (!param->weight && value_kind(param_details(param)->extra_state) != VALUE_ABSENT && remake_add(remake, &recipe, err) < 0)
+        if (!param->weight && value_kind(param_details(param)->extra_state) != VALUE_ABSENT &&
+            remake_add(remake, &recipe, err) < 0)
             return -1;
     }
     return 0;

@@ -29,10 +29,10 @@ struct entry {
     const char *fqn;         /* "#<id>" where the parameter has no name; for an extra, the saved key */
     const char *state;       /* the state's name, for ROLE_STATE */
 
-    struct tensor *tensor;    /* NULL for an extra that is a plain value */
-    struct value value;       /* that plain value */
-    struct tensor *stored;    /* the saved tensor that `tensor` is or was made from; NULL for a primed state */
-    int64_t tied_to; /* the earlier parameter whose weight has the same storage, or NONE */
+    struct tensor *tensor; /* NULL for an extra that is a plain value */
+    struct value value;    /* that plain value */
+    struct tensor *stored; /* the saved tensor that `tensor` is or was made from; NULL for a primed state */
+    int64_t tied_to;       /* the earlier parameter whose weight has the same storage, or NONE */
     const char *saved_key;
 
     int32_t shards;
@@ -42,10 +42,10 @@ struct entry {
     enum topic topic;
     enum state_form form; /* how its axes relate to those of its parameter; see entry_axis_along() */
     int8_t param_ndim;    /* how many axes that has; 0 if nothing shows it */
-    bool is_number;    /* it was saved as a Python int or float */
-    bool is_master;    /* it is a weight that stands for its parameter's master */
-    bool has_flat_key; /* it was saved under a flat key, alone or within a larger item */
-    bool is_unlisted;  /* it is an extra that other entries show in a better form, so it only opens by its path */
+    bool is_number;       /* it was saved as a Python int or float */
+    bool is_master;       /* it is a weight that stands for its parameter's master */
+    bool has_flat_key;    /* it was saved under a flat key, alone or within a larger item */
+    bool is_unlisted;     /* it is an extra that other entries show in a better form, so it only opens by its path */
 
     /* These are set if the overlay has changed it. */
     int64_t changed_ns;

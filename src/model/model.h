@@ -27,8 +27,8 @@ struct param {
     struct pool *pool;
     int64_t number;
     const char *fqn;
-    const struct entry *weight;   /* NULL for a tie that only the optimizer names, and where a view has dropped it */
-    const struct entry **states;  /* the present states, and after them the missing ones */
+    const struct entry *weight;  /* NULL for a tie that only the optimizer names, and where a view has dropped it */
+    const struct entry **states; /* the present states, and after them the missing ones */
     uint32_t state_count, missing_count;
     const struct entry *addable; /* a state that is not missing, but that a write may add; or NULL */
     const char *lost_state;      /* the name of a state that its saved ones should have beside them, or NULL */

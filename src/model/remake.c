@@ -272,7 +272,8 @@ static int check_sources(const struct remake *remake, const struct recipe *recip
     bool is_trained = !recipe->only_weight && !remake->options.no_optimizer;
     for (size_t i = 0; i < recipe->count; i++) {
         const struct param *source = recipe->sources[i];
-        if (is_trained && value_is_set(param_details(source)->nested_states) && (recipe->make || !text_is(source->fqn, recipe->fqn)))
+        if (is_trained && value_is_set(param_details(source)->nested_states) &&
+            (recipe->make || !text_is(source->fqn, recipe->fqn)))
             return fail(err, EINVAL, "the states of %s are no plain tensors, so they cannot be made for %s",
                         source->fqn, recipe->fqn);
         if (!source->weight != !first->weight)

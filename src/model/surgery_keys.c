@@ -58,7 +58,8 @@ static void add_key(struct surgeon *surgeon, struct flat_key key, const struct n
     bool is_state = old && old->role == ROLE_STATE, is_weight = old && old->role == ROLE_MODEL;
     if (heir->is_dropped || (is_state && !param_state(param, old->state)) ||
         (is_state && surgeon->moves_members && has_ids(surgeon->base->from, param)) ||
-        (!is_weight && value_is_set(param_details(heir->source)->nested_states) && !value_is_set(param_details(param)->nested_states)))
+        (!is_weight && value_is_set(param_details(heir->source)->nested_states) &&
+         !value_is_set(param_details(param)->nested_states)))
         return;
     if (text_is(from, param->fqn)) {
         vec_push(keys, key);

@@ -214,7 +214,8 @@ static int step_freeze(struct surgeon *surgeon, const json_t *step, struct new_p
 {
     (void)step, (void)err;
     leave_optimizer(surgeon, &subject->param);
-    subject->is_dropped = !subject->param.weight && value_kind(param_details(&subject->param)->extra_state) == VALUE_ABSENT;
+    subject->is_dropped =
+        !subject->param.weight && value_kind(param_details(&subject->param)->extra_state) == VALUE_ABSENT;
     return 0;
 }
 

@@ -367,7 +367,8 @@ static void record_structures(struct placer *placer)
                               ? shorten_like_weights(namer, item->name)
                               : NULL;
         if (fqn && !map_get(&placer->numbers, fqn))
-            param_edit_details(param_named(placer, fqn), &namer->saved->arena)->extra_state = item_template(namer, item);
+            param_edit_details(param_named(placer, fqn), &namer->saved->arena)->extra_state =
+                item_template(namer, item);
     }
 }
 
@@ -402,11 +403,11 @@ static void record_provenance(struct namer *namer, struct model_parts *parts)
     }
     vec_each (key, &saved->dcp_keys)
         vec_push(&parts->keys, (struct flat_key){.folder = key->folder,
-                                                .key = key->key,
-                                                .steps = key->steps,
-                                                .path = key->item->path == IN_GROUPS ? NULL : key->item->path,
-                                                .bytes = key->bytes,
-                                                .rank = NONE});
+                                                 .key = key->key,
+                                                 .steps = key->steps,
+                                                 .path = key->item->path == IN_GROUPS ? NULL : key->item->path,
+                                                 .bytes = key->bytes,
+                                                 .rank = NONE});
     vec_each (own, &saved->dcp_rank_keys) {
         struct flat_key key = parts->keys.at[own->key];
         key.path = own->item->path;

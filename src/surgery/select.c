@@ -103,9 +103,10 @@ int check_states_are_named(const struct model *model, struct error *err)
 
 int check_states_are_plain(const struct param *param, struct error *err)
 {
-    return value_is_set(param_details(param)->nested_states) ? fail(err, EINVAL,
-                                                     "the states of %s are no plain tensors; --drop optim/%s first, "
-                                                     "which takes it out of the optimizer",
-                                                     param->fqn, param->fqn)
-                                              : 0;
+    return value_is_set(param_details(param)->nested_states)
+               ? fail(err, EINVAL,
+                      "the states of %s are no plain tensors; --drop optim/%s first, "
+                      "which takes it out of the optimizer",
+                      param->fqn, param->fqn)
+               : 0;
 }

@@ -55,7 +55,7 @@ struct tensor {
     struct shape shape;
     const struct derivation *derivation; /* NULL for a stored tensor; a derived one has no pieces */
     VEC(struct piece) pieces;            /* read them through tensor_pieces() unless you are making them */
-    struct piece_loader *loader; /* NULL unless it is in an index */
+    struct piece_loader *loader;         /* NULL unless it is in an index */
     _Atomic(struct layout *) layout;
 };
 
