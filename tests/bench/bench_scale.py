@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import numpy as np
 
 RELEASE = "ee39e8f"
 RANKS = 8
+MOST_FILES = 1000  # Of a larger checkpoint, each rank reads so many, evenly spread.
 
 
 @functools.cache
@@ -75,6 +77,7 @@ def read_ranks(at_once):
     def contender(run):
         with runs.mounted(run, run.source.path) as (point, peak):
             view, paths = point / "views" / f"dim0={RANKS}", list(run.source.truth)
+            paths = paths[:: math.ceil(len(paths) / MOST_FILES)]
             folders = [[f"{view}/rank{rank}/{path}.npy" for path in paths] for rank in range(RANKS)]
             before = daemon_seconds(point)
             with ThreadPoolExecutor(at_once) as pool:
@@ -94,6 +97,6 @@ def rows(row, bounded):
         ("many-stats", "stats of a million pieces", "million-pieces", runs.stats, 3),
     ):
         yield row(name, work, source, ours, RELEASE, by_release(ours), *targets)
-    for source in ("rows", "columns", "1000-tensors"):
+    for source in ("rows", "columns", "100000-tensors"):
         work = f"the daemon's CPU for {RANKS} ranks at once ({source})"
         yield row(f"ranks-{source}", work, source, read_ranks(RANKS), "in turn", read_ranks(1), 1 / 1.2)
