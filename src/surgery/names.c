@@ -140,7 +140,7 @@ static void tie_names(struct planner *planner, const param_list *losers, const p
         planner_report(planner, param_path(planner, losers->at[i]), "tied to %s, whose values and states count",
                        holder->fqn);
     }
-    if (is_usual_alias(first->fqn) || is_usual_alias(holder->fqn))
+    if (is_head(first->fqn) || is_head(holder->fqn))
         config_follow_tie(planner, true);
 }
 
@@ -162,7 +162,7 @@ int plan_tie(struct planner *planner, const char *argument, struct error *err)
         name = text_after(name, "model/") ? text_after(name, "model/") : name;
         add_tie(planner, name, target, false);
         planner_report(planner, path_of_weight(planner->arena, name), "added, tied to %s", target->fqn);
-        if (is_usual_alias(name))
+        if (is_head(name))
             config_follow_tie(planner, true);
         return 0;
     }

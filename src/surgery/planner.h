@@ -53,6 +53,8 @@ bool glob_names_folder(struct planner *planner, const char *glob, const struct p
 const struct param *find_param(const struct model *model, const char *name);
 /* The parameter that a name stands for which config.json implies and the files leave out, or NULL. */
 const struct param *find_implied_owner(struct planner *planner, const char *name);
+/* Whether it is the name of a head that `tie_word_embeddings` speaks of. */
+bool is_head(const char *fqn);
 /* Always fails, with the nearest name. */
 int no_such_name(struct planner *planner, const char *name, struct error *err);
 /* Lists all the names of a parameter's weight, the one that the optimizer knows first. It may read weights. */

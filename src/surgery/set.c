@@ -3,7 +3,6 @@
 #include "codec/pickle_build.h"
 #include "codec/pickle_json.h"
 #include "convert/cursor.h"
-#include "convert/ties.h"
 #include "export/form.h"
 #include "model/groups.h"
 #include "model/priming.h"
@@ -236,8 +235,7 @@ static int add_param(struct planner *planner, const char *fqn, const char *file,
                    like && like->group != NONE
                        ? arena_format(planner->arena, ", in group %lld like %s", (long long)like->group, like->fqn)
                        : "");
-    /* A head that has a weight of its own is not tied. A layer may have an `output.weight` too. */
-    if (is_usual_alias(fqn) && !strpbrk(fqn, "0123456789") && value->shape.ndim > 1)
+    if (is_head(fqn) && value->shape.ndim > 1)
         config_follow_tie(planner, false);
     return 0;
 }

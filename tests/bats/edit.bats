@@ -176,6 +176,8 @@ dcp("stale", state)'
 }
 
 @test "--tie keeps the second's values and states, under the name that comes first" {
+	exits 0 ckptfs edit "$TRAINER" --tie "model.layers.0.output.weight=$EMBED" --dry-run
+	never_says tie_word_embeddings
 	ckptfs edit "$TRAINER" --tie "$EMBED=lm_head.weight"
 	same "model/$EMBED" model/lm_head.weight "$TRAINER"
 	same "optim/$EMBED/exp_avg" optim/lm_head.weight/exp_avg "$TRAINER"
