@@ -153,7 +153,8 @@ static int scan_piece(struct checker *checker, const struct subject *subject, st
     const struct piece *piece = subject->piece;
     struct region own = region_whole(part);
     struct region first_copy = region_of_piece(subject->entry->tensor, piece);
-    bool of_squares = subject->entry->state && strstr(subject->entry->state, "exp_avg_sq");
+    bool of_squares =
+        subject->entry->state && (strstr(subject->entry->state, "exp_avg_sq") || text_is(subject->entry->state, "nu"));
     bool is_real = DTYPES[part->dtype].class == CLASS_FLOAT || DTYPES[part->dtype].class == CLASS_COMPLEX;
     size_t size = dtype_size(part->dtype);
     char *other = block + SWEEP_BLOCK_BYTES;

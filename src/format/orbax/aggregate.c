@@ -135,11 +135,11 @@ static const char *take_name(struct parser *parser, char text[MAX_KEY_BYTES + 1]
 /* An array is the list [shape, dtype, bytes]. */
 static int read_array(struct parser parser, struct item *item)
 {
-    struct token token;
+    struct token triple, token;
     struct zarr zarr = {0};
     struct array array;
     char text[MAX_KEY_BYTES + 1];
-    if (take_kind(&parser, LIST, &token) < 0 || take_kind(&parser, LIST, &token) < 0)
+    if (take_kind(&parser, LIST, &triple) < 0 || take_kind(&parser, LIST, &token) < 0)
         return -1;
     for (uint64_t ndim = token.number; (uint64_t)zarr.shape.ndim < ndim; zarr.shape.ndim++) {
         if (take_token(&parser, &token) < 0)
