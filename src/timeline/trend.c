@@ -30,11 +30,11 @@ double scatter_of(doubles *changes, double median)
     return changes->count > FEWEST_IN_COHORT ? MAD_TO_SIGMA * median_of(changes) : 0;
 }
 
-/* A schedule goes on as it did or levels off, and a decay to zero steepens. Of two such changes, the smaller is the
- * likelier. */
+/* A schedule goes on as it did or levels off, and a decay to zero steepens. It drops more often than it leaps. Of two
+ * such changes, the smaller is the likelier. */
 static double surprise(double change, double last)
 {
-    return fmax(0, fmax(2.5 * fmin(last, 0) - change, change - fmax(last, 0))) + fabs(change) / 10;
+    return fmax(0, fmax(2.5 * fmin(last, 0) - change, 2 * (change - fmax(last, 0)))) + fabs(change) / 10;
 }
 
 /* It is 0 where the rate is unknown or zero. */
