@@ -45,19 +45,28 @@ void table_real(struct table *table, double number)
 
 static void write_json_rows(const struct table *table, struct buffer *out)
 {
-    buffer_fill(out, '[', !table->drained);
-    for (size_t i = 0; i < table->cells.count; i++) {
-        const struct column *column = &table->columns[i % table->width];
-        const char *cell = table->cells.at[i];
-        buffer_puts(out, i % table->width ? ", " : i || table->drained ? ",\n  {" : "\n  {");
-        json_write_string(out, column->name);
-        buffer_puts(out, ": ");
-        if (column->type == COLUMN_TEXT)
-            json_write_string(out, cell);
-        else
-            buffer_puts(out, !*cell || strchr(cell, 'n') ? "null" : cell);
-        buffer_fill(out, '}', (i + 1) % table->width == 0);
+    struct buffer *keys = xcalloc(table->width, sizeof *keys); /* what comes before each cell of a row */
+    for (size_t column = 0; column < table->width; column++) {
+        buffer_puts(&keys[column], column ? ", " : "\n  {");
+        json_write_string(&keys[column], table->columns[column].name);
+        buffer_puts(&keys[column], ": ");
     }
+    buffer_fill(out, '[', !table->drained);
+    for (size_t first = 0; first < table->cells.count; first += table->width) {
+        buffer_fill(out, ',', first || table->drained);
+        for (size_t column = 0; column < table->width; column++) {
+            const char *cell = table->cells.at[first + column];
+            buffer_add(out, keys[column].data, keys[column].length);
+            if (table->columns[column].type == COLUMN_TEXT)
+                json_write_string(out, cell);
+            else
+                buffer_puts(out, !*cell || strchr(cell, 'n') ? "null" : cell);
+        }
+        buffer_char(out, '}');
+    }
+    for (size_t column = 0; column < table->width; column++)
+        buffer_free(&keys[column]);
+    free(keys);
 }
 
 /* The header is row 0. On a terminal, six digits of a real are enough. */

@@ -28,7 +28,11 @@ static int compare_paths(const void *a, const void *b)
 
 void entries_sort(entry_list *list)
 {
-    vec_sort(list, compare_paths);
+    size_t in_order = 1; /* A list that is sorted already is common, and one pass shows it. */
+    while (in_order < list->count && compare_paths(&list->at[in_order - 1], &list->at[in_order]) <= 0)
+        in_order++;
+    if (in_order < list->count)
+        vec_sort(list, compare_paths);
 }
 
 bool entry_is_called(const struct entry *entry, const char *name)
