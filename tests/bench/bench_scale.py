@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +20,7 @@ import numpy as np
 RELEASE = "ee39e8f"
 RANKS = 8
 MOST_FILES = 1000  # Of a larger checkpoint, each rank reads so many, evenly spread.
+FILES_A_STEP = 10
 
 
 @functools.cache
@@ -71,6 +73,19 @@ def check_ranks(source, view, paths):
             checks.same_bytes(source, path, whole.tobytes(), "float32")
 
 
+def read_in_step(files, barrier):
+    """The ranks wait for one another now and then, so that none is done before the others have begun."""
+    try:
+        for first in range(0, len(files), FILES_A_STEP):
+            runs.read_files(files[first : first + FILES_A_STEP])
+            barrier.wait()
+    except threading.BrokenBarrierError:
+        return  # Another rank has failed, and reports why.
+    except OSError:
+        barrier.abort()
+        raise
+
+
 def read_ranks(at_once):
     """The daemon's CPU time while each rank of a view reads its folder, `at_once` of them at a time, on a new mount."""
 
@@ -81,7 +96,7 @@ def read_ranks(at_once):
             folders = [[f"{view}/rank{rank}/{path}.npy" for path in paths] for rank in range(RANKS)]
             before = daemon_seconds(point)
             with ThreadPoolExecutor(at_once) as pool:
-                list(pool.map(runs.read_files, folders))
+                list(pool.map(read_in_step, folders, [threading.Barrier(at_once)] * RANKS))
             sample = runs.Sample(daemon_seconds(point) - before, peak=peak())
             run.check(check_ranks, view, paths)
         return sample
