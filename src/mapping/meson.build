@@ -24,4 +24,5 @@ core_sources += custom_target('mappings',
   output: 'mappings.c',
   command: [embed, 'BUILT_IN_MAPPINGS', '@OUTPUT@', '@INPUT@'],
 )
-install_data(built_in_mappings, install_dir: get_option('datadir') / 'ckptfs' / 'maps')
+# In a wheel, datadir stands for the prefix itself.
+install_data(built_in_mappings, install_dir: get_option('datadir') / (is_wheel ? 'share/ckptfs' : 'ckptfs') / 'maps')
