@@ -151,10 +151,13 @@ int plan_reset_state(struct planner *planner, const char *glob, struct error *er
 }
 
 /* The keys under which groups and schedulers keep rates. The lowest rate is among them, so the whole curve scales. */
-static const char *const RATES[] = {"lr",      "initial_lr",  "max_lr",   "min_lr",         "init_lr", "swa_lr",
-                                    "base_lr", "base_lrs",    "_last_lr", "max_lrs",        "min_lrs", "default_min_lr",
-                                    "eta_min", "base_values", "lr_min",   "warmup_lr_init", NULL};
-static const char *const SETTINGS[] = {"*args*", "*config*", "*hyper_param*", "*hparams*", "*/trainer_state", NULL};
+static const char *const RATES[] = {
+    "lr",      "initial_lr",  "max_lr",   "min_lr",         "init_lr",   "swa_lr",
+    "base_lr", "base_lrs",    "_last_lr", "max_lrs",        "min_lrs",   "default_min_lr",
+    "eta_min", "base_values", "lr_min",   "warmup_lr_init", "_init_lrs", NULL};
+/* What is left alone. LambdaLR's functions give factors of the base rates, whatever they call their attributes. */
+static const char *const SETTINGS[] = {"*args*",       "*config*", "*hyper_param*", "*hparams*", "*/trainer_state",
+                                       "*lr_lambdas*", NULL};
 
 struct scaling {
     struct planner *planner;

@@ -115,6 +115,44 @@ dcp("stale", state)'
 	json_has config.json '.model_type == "x" and .tie_word_embeddings == false'
 }
 
+# six_layers JSON: writes ./six, whose config.json has these members too.
+six_layers() {
+	rm -rf six "$XDG_DATA_HOME/ckptfs"
+	forge 'safetensors("six/model.safetensors", {f"model.layers.{n}.w": T([2]) for n in range(6)})'
+	echo '{"model_type": "x", "num_hidden_layers": 6}' | jq ". + $1" >six/config.json
+}
+
+@test "each key of config.json that goes by a layer's number follows, or is named" {
+	six_layers '{per_layer_config: {"00": {a: 0}, "01": {a: 1}, "05": {a: 5}}, hybrid_override_pattern: "ABCDEF",
+		layer_rope_theta: [range(6)], rope_scaling_layers: [1, 4], summary_idxs: [0, 1], mtp_layer_types: [range(6)]}'
+	exits 0 ckptfs edit six --drop-layer 1 --copy-layer 4:0
+	[[ $output != *differently* ]]
+	ckptfs cat six export/hf/config.json >config.json
+	json_has config.json '.per_layer_config == {"00": {a: 5}, "01": {a: 0}, "05": {a: 5}} and .rope_scaling_layers == [4]
+		and .hybrid_override_pattern == "FACDEF" and .layer_rope_theta == [5, 0, 2, 3, 4, 5] and .summary_idxs == [0, 1]
+		and .mtp_layer_types == [range(6)]'
+	six_layers '{layer_types: [range(6)], decoder_sparse_step: 2, num_kv_shared_layers: 2, ple_layer_ids: [2],
+		ratios: [range(6)], linear_attn_config: {kda_layers: [1]}}'
+	exits 0 ckptfs edit six --drop-layer 1
+	says 'has '{decoder_sparse_step,num_kv_shared_layers,ple_layer_ids,ratios,linear_attn_config}
+	six_layers '{model_type: "gemma2"}'
+	exits 0 ckptfs edit six --drop-layer 1
+	says 'gemma2.*differently'
+}
+
+@test "layers for multi-token prediction are counted apart" {
+	six_layers '{num_hidden_layers: 5, num_nextn_predict_layers: 1, layer_types: [range(5)]}'
+	ckptfs edit six --drop-layer 1
+	ckptfs cat six export/hf/config.json >config.json
+	json_has config.json '.num_hidden_layers == 4 and .num_nextn_predict_layers == 1 and .layer_types == [0, 2, 3, 4]'
+	ckptfs edit six --drop-layer 4
+	ckptfs cat six export/hf/config.json >config.json
+	json_has config.json '.num_hidden_layers == 4 and .num_nextn_predict_layers == 0'
+	six_layers '{num_hidden_layers: 5}'
+	exits 0 ckptfs edit six --drop-layer 1
+	says 'no known key states the 6 layers'
+}
+
 @test "layers that lie in one tensor are cut along its first axis" {
 	copy_case "$FIXTURES/megatron-torch-dist" stacked
 	ckptfs edit stacked --copy-layer 1:0 --drop-layer 2
@@ -277,6 +315,13 @@ halves_rates() {
 	says "scheduler has saved no rate"
 	refused ckptfs edit "$LLAMA/ckpt" --lr-scale 2
 	says 'no rate'
+}
+
+@test "--lr-scale takes the rates that GreedyLR goes back to, and leaves LambdaLR's factors" {
+	echo '{"last_epoch": 3, "_init_lrs": [1.0], "base_lrs": [1.0], "lr_lambdas": [{"min_lr": 0.25}]}' >scheduler.json
+	ckptfs edit "$TRAINER" --set extra/scheduler=scheduler.json --lr-scale 2
+	ckptfs cat "$TRAINER" extra/scheduler.json >scaled.json
+	json_has scaled.json '._init_lrs == [2] and .base_lrs == [2] and .lr_lambdas[0].min_lr == 0.25'
 }
 
 @test "a rate that is written to param_groups.json brings a warning, if the run has a scheduler" {
