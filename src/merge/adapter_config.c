@@ -33,6 +33,19 @@ static const char *const KNOWN_KEYS[] = {
     "modules_to_tie",        "rank_pattern",      "runtime_config",  "target_modules",
     "target_modules_to_tie", "use_rslora",        "velora_config",   NULL,
 };
+/* Likewise, those that hold a number or a text. */
+static const char *const KNOWN_SETTINGS[] = {"r",
+                                             "lora_alpha",
+                                             "lora_dropout",
+                                             "bias",
+                                             "peft_type",
+                                             "peft_version",
+                                             "task_type",
+                                             "revision",
+                                             "base_model_name_or_path",
+                                             "megatron_core",
+                                             "qalora_group_size",
+                                             NULL};
 
 /* The other ways to initialize an adapter also change the base model's weights, when it is made and when it is loaded.
  */
@@ -45,6 +58,34 @@ static const char *const HEADS[] = {"classifier", "score", "qa_outputs"};
 static bool is_switched_on(struct value value)
 {
     return value_kind(value) == VALUE_BOOL ? value_is_true(value) : value_length(value) > 0;
+}
+
+static bool is_number_or_text(struct value value)
+{
+    return value_kind(value) == VALUE_INT || value_kind(value) == VALUE_FLOAT || value_string(value);
+}
+
+/* Python would take the text "false" for true. */
+static int check_flags(const struct adapter *adapter, struct error *err)
+{
+    static const char *const flags[] = {"use_rslora", "fan_in_fan_out", "ensure_weight_tying"};
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        struct value flag = value_get(adapter->config, flags[i]);
+        if (value_is_set(flag) && value_kind(flag) != VALUE_BOOL)
+            return fail(err, EINVAL, "%s: %s must have true or false for %s", adapter->path, CONFIG, flags[i]);
+    }
+    return 0;
+}
+
+/* Trainers leave settings of their own there, such as rates. A value does not show whether it is switched on. */
+static void note_unknown_settings(struct merging *merging, const struct adapter *adapter)
+{
+    for (size_t i = 0; i < value_length(adapter->config); i++) {
+        const char *key = value_string(value_key(adapter->config, i));
+        if (key && is_number_or_text(value_at(adapter->config, i)) && !text_matches_any(key, KNOWN_KEYS) &&
+            !text_matches_any(key, KNOWN_SETTINGS))
+            problems_add(merging->problems, PROBLEM_NOTE, "%s sets %s, which is not known and is ignored", CONFIG, key);
+    }
 }
 
 static int check_kind(const struct adapter *adapter, struct error *err)
@@ -91,7 +132,11 @@ int adapter_read_config(struct merging *merging, const struct model *model, stru
         return fail(err, EINVAL,
                     "%s: has no %s that can be read, and only that has lora_alpha; name one with --lora-config",
                     adapter->path, CONFIG);
-    return check_kind(adapter, err) < 0 || (!merging->options->inexact && check_doubts(adapter, err) < 0) ? -1 : 0;
+    if (check_kind(adapter, err) < 0 || check_flags(adapter, err) < 0 ||
+        (!merging->options->inexact && check_doubts(adapter, err) < 0))
+        return -1;
+    note_unknown_settings(merging, adapter);
+    return 0;
 }
 
 /* A number of the config, and the patterns that give some modules another. */

@@ -187,6 +187,19 @@ static void untie(struct folding *folding, struct slot *slot)
     }
 }
 
+/* ensure_weight_tying reaches a copy only if the user has listed one of these two modules. PEFT then saves the copy
+ * under each of its names, and rewrites the list. */
+static bool copy_stays_tied(struct folding *folding, const struct whole_weight *copy, struct slot *slot)
+{
+    static const char *const known[] = {"*embed_tokens.weight", "*lm_head.weight", NULL};
+    bool is_reached = text_matches_any(copy->fqn, known);
+    vec_each (other, &folding->adapter.wholes) {
+        struct slot *named = other->kind == WHOLE_FROZEN ? NULL : find_slot(folding, other->fqn, "");
+        is_reached |= named && named != slot && shared_slot(named) == shared_slot(slot);
+    }
+    return folding->keeps_ties && is_reached;
+}
+
 static enum dtype usual_dtype(const struct folding *folding)
 {
     vec_each (weight, &folding->base.weights)
@@ -221,7 +234,7 @@ static int load_whole(struct folding *folding, const struct whole_weight *whole,
     if (is_resized)
         problems_add(folding->merging.problems, PROBLEM_NOTE, "%s has %lld rows in the adapter, and %lld in the base",
                      whole->fqn, (long long)shape->dim[0], (long long)before->shape.dim[0]);
-    if (whole->kind == WHOLE_COPY && !folding->keeps_ties && (slot->owner || slot->is_shared))
+    if (whole->kind == WHOLE_COPY && (slot->owner || slot->is_shared) && !copy_stays_tied(folding, whole, slot))
         untie(folding, slot);
     shared_slot(slot)->tensor = loaded_as(folding, whole->tensor, before->dtype);
     return 0;

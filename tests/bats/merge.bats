@@ -246,6 +246,29 @@ for step in range(40):
 	equal "$(value_of out fc.weight)" "2 5 8 23 44 65"
 }
 
+@test "an unknown setting of an adapter is named" {
+	adapter lora '{lorap_emb_lr: 1e-6, lora_dropout: 0.1}'
+	exits 0 ckptfs merge base --lora lora -o out
+	says lorap_emb_lr
+	[[ $output != *lora_dropout* ]]
+}
+
+@test "ensure_weight_tying keeps a tie only where PEFT has kept it" {
+	forge '
+safetensors("base/model.safetensors", {"transformer.wte.weight": T([2, 1], [1, 2]), "transformer.fc.weight": T([2, 3])})
+write("base/config.json", b"{\"model_type\": \"gpt2\", \"architectures\": [\"GPT2LMHeadModel\"], \"tie_word_embeddings\": true}")
+for folder, copies in {"one": ["transformer.wte"], "both": ["transformer.wte", "lm_head"]}.items():
+    weights = {"transformer.fc.lora_A": T([1, 3]), "transformer.fc.lora_B": T([2, 1])} | {c: T([2, 1], [7, 8]) for c in copies}
+    safetensors(f"{folder}/adapter_model.safetensors", {f"base_model.model.{k}.weight": v for k, v in weights.items()})'
+	echo '{"peft_type": "LORA", "r": 1, "modules_to_save": ["wte"], "ensure_weight_tying": true}' >config.json
+	ckptfs merge base --lora one --lora-config config.json -o untied
+	equal "$(value_of untied transformer.wte.weight), $(value_of untied lm_head.weight)" "7 8, 1 2"
+	json_has untied/config.json '.tie_word_embeddings == false'
+	ckptfs merge base --lora both --lora-config config.json -o tied
+	equal "$(value_of tied transformer.wte.weight)" "7 8"
+	json_has tied/config.json .tie_word_embeddings
+}
+
 @test "other kinds of adapter, and wrong configs, are refused by name" {
 	while IFS='|' read -r members cause; do
 		adapter lora "$members"
@@ -258,6 +281,7 @@ for step in range(40):
 		{"init_lora_weights": "pissa_niter_4"}|pissa
 		{"use_next_years_lora": true}|use_next_years_lora
 		{"r": 2}|rank 2
+		{"use_rslora": 1}|true or false for use_rslora
 		{"lora_alpha": "two"}|not a number
 		{"alpha_pattern": {"(": 1}}|alpha_pattern
 	EOF
