@@ -154,6 +154,21 @@ void pytree_note_options(struct export *export)
     }
 }
 
+void pytree_check_moments(const struct model *source, const struct model *template, struct report *report)
+{
+    enum optax_adam ours = optax_adam_of(source), theirs = template ? optax_adam_of(template) : OPTAX_NO_ADAM;
+    if (!source->state_count || (template && !template->state_count) || ours == theirs)
+        return;
+    if (ours == OPTAX_ADAM_PAX || theirs == OPTAX_ADAM_PAX)
+        report_inexact(report,
+                       "only the %s has MaxText's adam_pax, whose moments are saved with their bias corrected; that "
+                       "matters while beta2 to the power of the step is far from 0",
+                       ours == OPTAX_ADAM_PAX ? "source" : "template");
+    else
+        report_note(report,
+                    "takes optax's mu and nu for Adam's moments; those of Adamax, AdaBelief or LAMB look alike");
+}
+
 /* The rest is --to orbax, which writes what Flax's TrainState saves with optax.adamw. */
 
 struct tree_writer {

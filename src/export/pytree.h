@@ -13,6 +13,8 @@ void pytree_add_leaf(struct export *export, struct value leaves, struct value la
 void pytree_add_metadata(struct export *export, const char *path, struct value leaves, struct value custom);
 /* Says that the optimizer's options are not carried, since a JAX job has them in its code. */
 void pytree_note_options(struct export *export);
+/* Says what is assumed of `mu` and `nu`. `template` is NULL for a target. */
+void pytree_check_moments(const struct model *source, const struct model *template, struct report *report);
 void plan_to_orbax(struct export *export);
 
 /* pytree_like.c: adds the files of a template that is a pytree, for the fitted model. */

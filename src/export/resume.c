@@ -200,6 +200,8 @@ void plan_resume(struct export *export)
               options->target ? export->source : export_keep(export, optax_to_torch(options->like)));
     arena_defer(&export->arena, free_conversion, conversion);
     carry_forgive(&conversion->fit, report);
+    if (export->holds & HOLDS_OPTIMIZER)
+        pytree_check_moments(export->source, options->target ? NULL : conversion->fit.template, report);
     if (export->holds & HOLDS_OPTIMIZER && saved_by_megatron(export->source))
         megatron_forgive(export->source, report);
     export->model = export->source;

@@ -35,6 +35,15 @@ const struct entry *optax_count_of(const struct entry *mu, const entry_list *cou
     return NULL;
 }
 
+/* Centred RMSprop has `mu` and `nu` too, but no count beside them. */
+static bool has_adam(const struct model *saved, const entry_list *counts)
+{
+    model_each_param (param, saved)
+        if (param_state(param, "mu") && optax_count_of(param_state(param, "mu"), counts))
+            return true;
+    return false;
+}
+
 static void translate(struct builder *builder, const struct param *param, const entry_list *counts)
 {
     const struct entry *moments[] = {param_state(param, MOMENTS[0].field), param_state(param, MOMENTS[1].field)};
@@ -42,6 +51,8 @@ static void translate(struct builder *builder, const struct param *param, const 
         moments[1]->form != FORM_POINT)
         return;
     const struct entry *count = optax_count_of(moments[0], counts);
+    if (!count && *moments[0]->saved_key) /* Another optimizer has this parameter. */
+        return;
     struct param *copy = builder_copy_param(builder, param, 1);
     double steps;
     copy->state_count = copy->missing_count = 0;
@@ -80,6 +91,10 @@ const struct model *optax_to_torch(const struct model *model)
         if (extra && optax_is_count(extra))
             vec_push(&counts, extra);
     }
+    if (!has_adam(model->saved, &counts)) {
+        vec_free(&counts);
+        return model_hold(model);
+    }
     struct builder builder;
     builder_begin(&builder, model);
     arena_defer(builder.arena, drop_base, (void *)model_hold(model)); /* The copies borrow its names and tensors. */
@@ -88,4 +103,20 @@ const struct model *optax_to_torch(const struct model *model)
     evidence_gather(builder.model);
     vec_free(&counts);
     return builder_end(&builder);
+}
+
+/* optax's own optimizers are chains, so that a position comes between `opt_state` and a field. */
+enum optax_adam optax_adam_of(const struct model *model)
+{
+    enum optax_adam kind = OPTAX_NO_ADAM;
+    if (!model->from->traits.is_pytree)
+        return kind;
+    model_each_param (param, model)
+        kind = param_state(param, MOMENTS[0].state) ? OPTAX_ADAM : kind;
+    model_each_param (param, model->saved) {
+        const struct entry *mu = param_state(param, MOMENTS[0].field);
+        if (kind && mu && strstr(mu->saved_key, "opt_state.mu.") && strstr(mu->saved_key, ".token_embedder."))
+            return OPTAX_ADAM_PAX;
+    }
+    return kind;
 }

@@ -13,3 +13,8 @@ const char *optax_field(const char *state);
 bool optax_is_count(const struct entry *extra);
 /* The one among these counts that goes with a state `mu`, or NULL. */
 const struct entry *optax_count_of(const struct entry *mu, const entry_list *counts);
+
+/* MaxText's adam_pax keeps its moments with the bias already corrected. */
+enum optax_adam { OPTAX_NO_ADAM, OPTAX_ADAM, OPTAX_ADAM_PAX };
+/* Whose moments a model has that optax_to_torch has given. */
+enum optax_adam optax_adam_of(const struct model *model);

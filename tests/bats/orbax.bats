@@ -152,6 +152,40 @@ tree("deep", ["a"] * 200); write("msgpack/checkpoint", b"\x81\xa1a" * 200)'
 	equal "$(ckptfs sum back model optim)" "$(ckptfs sum "$source/ckpt" model optim)"
 }
 
+@test "a second network's states are not given to the first" {
+	forge_orbax 'keys = "model.w", "opt_state.0.mu.w"
+with_names("two", *[f"{network}.{key}" for network in "ab" for key in keys])
+with_names("repeated", "model.w", *[f"optimizer.{key}" for key in keys])'
+	equal "$(ckptfs ls two optim | columns path saved_key | xargs)" "optim/w/mu a.opt_state.0.mu.w"
+	equal "$(ckptfs ls repeated optim | columns path)" optim/w/mu
+}
+
+@test "the mu and nu of centred RMSprop do not pass for Adam's" {
+	forge_orbax 'keys = "params.w", "opt_state.0.mu.w", "opt_state.0.nu.w", "step"
+with_names("adam", *keys, "opt_state.0.count"); with_names("rmsprop", *keys, "opt_state.1.count")'
+	refused ckptfs convert rmsprop out --like adam
+	refused ckptfs convert adam out --like rmsprop
+	ckptfs convert rmsprop same --like rmsprop
+	equal "$(ckptfs sum same optim)" "$(ckptfs sum rmsprop optim)"
+	ckptfs convert rmsprop kept --to dcp
+	equal "$(ckptfs ls kept optim | columns path | xargs)" "optim/w/mu optim/w/nu"
+	exits 0 ckptfs convert adam out --to dcp
+	says "mu and nu for Adam's"
+}
+
+@test "the moments of MaxText's adam_pax are exact only for adam_pax" {
+	forge_orbax 'for name, state in ("pax", "opt_state"), ("adamw", "opt_state.0"):
+    trees = "params", f"{state}.mu", f"{state}.nu"
+    with_names(name, *[f"{top}.params.token_embedder.embedding" for top in trees], f"{state}.count", "step")'
+	for words in 'pax out --to dcp' 'pax out --like adamw' 'adamw out --like pax'; do
+		# shellcheck disable=SC2086 # They are several words.
+		refused ckptfs convert $words
+		says adam_pax
+	done
+	ckptfs convert pax same --like pax
+	ckptfs convert pax out --to dcp --inexact
+}
+
 @test "timeline takes mu and nu for Adam's moments" {
 	forge_orbax 'import random
 random.seed(0)

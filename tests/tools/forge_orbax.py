@@ -96,6 +96,15 @@ def in_zarr3(folder, **flags):
         write(f"{folder}/opt_state.0.mu.w/{chunk}", W)
 
 
+def with_names(folder, *names):
+    """Each dotted name is a leaf. A count or a step is 5, and any other is 0, 1, 2, 3."""
+    tree(folder, *[name.split(".") for name in names])
+    for name in names:
+        shape, data = ([], struct.pack("<f", 5)) if name.endswith(("count", "step")) else ([4], W)
+        write(f"{folder}/{name}/.zarray", zarr2(shape, shape))
+        write(f"{folder}/{name}/0", data)
+
+
 def in_msgpack(folder):
     array = b"\x93\x91\x04\xa7float32\xc4\x10" + W
     write(

@@ -3,7 +3,7 @@
 #include "base/checked.h"
 #include "format/orbax/orbax.h"
 
-static const char OPT_STATE[] = "opt_state", PARAMS[] = "params";
+static const char OPT_STATE[] = "opt_state", PARAMS[] = "params", MODEL[] = "model";
 
 struct state {
     const struct item *leaf;
@@ -61,7 +61,7 @@ static void choose_weights(struct sorter *sorter, const struct item *top)
     struct candidate best = {0};
     find_tree(sorter->saved, top, PARAMS, 0, &best);
     if (!best.item)
-        find_tree(sorter->saved, top, "model", 0, &best);
+        find_tree(sorter->saved, top, MODEL, 0, &best);
     const struct item *tree = best.item ? best.item : top;
     sorter->is_doubled =
         tree->first && tree->first == tree->last && tree->first->first && text_is(tree->first->name, PARAMS);
@@ -145,9 +145,12 @@ static bool add_state(struct sorter *sorter, const struct item *leaf, const stru
 /* Of two networks, each with its own optimizer, the second may have layers of the same names. */
 static bool steps_other_weights(const struct sorter *sorter, const struct item *opt_state)
 {
-    const struct item *own = saved_find(sorter->saved, opt_state->parent, PARAMS);
-    return own && own->first && own != (sorter->is_doubled ? sorter->weights->parent : sorter->weights) &&
-           own != sorter->weights;
+    const struct item *ours = sorter->is_doubled ? sorter->weights->parent : sorter->weights,
+                      *own = saved_find(sorter->saved, opt_state->parent, PARAMS);
+    /* NNX's older optimizers hold the model once more, so this name tells only if ours has its own optimizer. */
+    if (!own && ours->parent && saved_find(sorter->saved, ours->parent, OPT_STATE))
+        own = saved_find(sorter->saved, opt_state->parent, MODEL);
+    return own && own->first && own != ours && own != sorter->weights;
 }
 
 /* `opt_state` is the outermost one around the item, or NULL. */
