@@ -228,6 +228,16 @@ static void check_all_trained(struct tree_mirror *mirror)
             }
 }
 
+/* These lie in Orbax's own files, which are the template's. A sub-folder of such a name is reported as any other. */
+static void note_metadata(struct tree_mirror *mirror)
+{
+    static const char *const names[] = {"custom_metadata", "metrics"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (model_find(mirror->fit->template, arena_format(&mirror->folder.arena, "extra/%s", names[i])) &&
+            !fileset_list(&mirror->folder, names[i])->files.count)
+            report_note(mirror->report, "has the template's %s", names[i]);
+}
+
 void mirror_pytrees(struct export *export)
 {
     struct conversion *conversion = export->conversion;
@@ -248,6 +258,7 @@ void mirror_pytrees(struct export *export)
             if (**name != '.' && !mirror_pytree(&mirror, *name))
                 mirror_other_folder(&mirror, *name);
     }
+    note_metadata(&mirror);
     check_all_trained(&mirror);
     if (fit->template->state_count)
         pytree_note_options(export);

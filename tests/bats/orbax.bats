@@ -152,6 +152,13 @@ tree("deep", ["a"] * 200); write("msgpack/checkpoint", b"\x81\xa1a" * 200)'
 	equal "$(ckptfs sum back model optim)" "$(ckptfs sum "$source/ckpt" model optim)"
 }
 
+@test "--like says that the metrics are the template's" {
+	copy_case "$MANAGER"
+	jq '.metrics = {loss: 9}' "$MANAGER/ckpt/_CHECKPOINT_METADATA" >ckpt/_CHECKPOINT_METADATA
+	exits 0 ckptfs convert "$MANAGER/ckpt" out --like ckpt
+	says "has the template's metrics"
+}
+
 @test "a second network's states are not given to the first" {
 	forge_orbax 'keys = "model.w", "opt_state.0.mu.w"
 with_names("two", *[f"{network}.{key}" for network in "ab" for key in keys])
