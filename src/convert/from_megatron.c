@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/checked.h"
 #include "codec/pickle_build.h"
 #include "convert/schedule.h"
 #include "model/groups.h"
@@ -11,6 +12,10 @@
 static const char *const OWN_OPTIONS[] = {
     "wd_mult",        "lr_mult",         "max_lr", "min_lr", "start_wd",           "end_wd",
     "default_config", "is_decoupled_lr", "step",   "pre_*",  "is_expert_parallel", NULL};
+
+/* These shape the training, and are in neither a config.json that is made of the arguments nor a state. */
+static const char *const OF_TRAINING[] = {"hidden_dropout", "moe_aux_loss_coeff", "moe_z_loss_coeff",
+                                          "moe_input_jitter_eps", "moe_expert_capacity_factor"};
 
 static struct value plain_options(const struct model *source, struct value options, struct pickle *heap)
 {
@@ -65,6 +70,16 @@ static double find_position(const struct model *source, struct report *report)
     return fmin(fmax(batch ? floor(samples / batch) : iteration, 0), 0x1p53);
 }
 
+static void note_training(struct value args, struct report *report)
+{
+    for (size_t i = 0; i < COUNT_OF(OF_TRAINING); i++) {
+        double number = number_or(args, OF_TRAINING[i], 0);
+        if (number != 0 && (!text_after(OF_TRAINING[i], "moe_") || number_or(args, "num_experts", 0) != 0))
+            report_note(report, "was trained with `%s` %g, which the new job has only if its own code sets that",
+                        OF_TRAINING[i], number);
+    }
+}
+
 const struct model *from_megatron(const struct model *source, const struct model *template, struct report *report)
 {
     struct remake *remake = remake_begin(source, (struct remake_options){0});
@@ -93,6 +108,8 @@ const struct model *from_megatron(const struct model *source, const struct model
         remake_set_extra(remake, "extra/scheduler", scheduler);
         report_taken(report, megatron_scheduler(source).entry);
     }
+    if (source->groups.count)
+        note_training(megatron_args(source), report);
     return remake_end(remake);
 }
 

@@ -107,6 +107,8 @@ static struct schedule schedule_of_trainer(const struct model *model)
             (!option || value_is_set(value_get(options, option))))
             schedule.style = TRAINER_STYLES[i].style;
     }
+    if (text_is(name, "inverse_sqrt") && !schedule.warm_up) /* Its time scale is then 10,000 steps, and Megatron's 1. */
+        schedule.style = NULL;
     return schedule.style ? schedule : (struct schedule){.style = name, .is_foreign = true};
 }
 

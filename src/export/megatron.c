@@ -375,6 +375,9 @@ static void choose_layout(struct megatron_writer *writer)
     if (writer->template && has_fsdp)
         report_refusal(writer->report, "the template's job runs under FSDP, whose layout cannot be written; --to "
                                        "megatron writes for one with --use-distributed-optimizer");
+    if (!writer->template && has_fsdp)
+        report_note(writer->report,
+                    "is for a job without FSDP, so leave out --use-megatron-fsdp and --use-torch-fsdp2");
     if (writer->template && writer->has_optimizer && writer->is_distributed && value_length(given) &&
         value_kind(value_get(given, "dist_ckpt_optim_fully_reshardable")) == VALUE_ABSENT)
         report_refusal(writer->report, "the template's Megatron is too old to load an optimizer's state as whole "
@@ -406,6 +409,15 @@ static const struct model *mapped_or(struct megatron_writer *writer, const struc
     return mapped ? export_keep(writer->export, mapped) : otherwise;
 }
 
+static bool has_fsdp_names(const struct model *model)
+{
+    static const char *const names[] = {"*.linear_fc1.weight_w", "*.experts.linear_fc2.weight0", NULL};
+    model_each_param (param, model)
+        if (text_matches_any(param->fqn, names))
+            return true;
+    return false;
+}
+
 /* torch_dist always stacks the experts. A job whose layers may differ wants those numbered, even if they are alike. */
 static void choose_stacks(struct megatron_writer *writer)
 {
@@ -413,6 +425,10 @@ static void choose_stacks(struct megatron_writer *writer)
     struct value frequency = value_get(writer->given, "moe_layer_freq");
     const struct model *source = writer->source, *template = writer->template;
     struct error err;
+    struct arch_options renaming = writer->export->options->arch;
+    renaming.renames = true;
+    if (!template && has_fsdp_names(source))
+        source = mapped_or(writer, arch_show(source, "megatron", &renaming, NULL, &err), source, &err);
     if (!template && value_is_set(frequency) && value_int_or(frequency, 0) != 1)
         source =
             mapped_or(writer, arch_show(source, ARCH_LAYERS, &writer->export->options->arch, NULL, &err), source, &err);

@@ -6,12 +6,13 @@
 #include "codec/pickle_json.h"
 #include "export/megatron.h"
 
-/* The flags that are not named after the argument that they set. */
+/* The flags that are not named after the argument that they set. Older releases have the first two as arguments. */
 static const struct {
     const char *flag, *name;
     bool negates;
 } SPELLINGS[] = {
     {"norm_epsilon", "layernorm_epsilon", false},
+    {"apply_layernorm_1p", "layernorm_zero_centered_gamma", false},
     {"disable_bias_linear", "add_bias_linear", true},
     {"no_position_embedding", "add_position_embedding", true},
 };
@@ -20,14 +21,12 @@ static const struct {
 static const char *const OF_THE_FUNCTION[] = {"num_attention_heads",
                                               "position_embedding_type",
                                               "rotary_base",
-                                              "rotary_percent",
                                               "rotary_interleaved",
                                               "use_rope_scaling",
                                               "rope_scaling_factor",
                                               "normalization",
                                               "layernorm_epsilon",
                                               "layernorm_zero_centered_gamma",
-                                              "apply_layernorm_1p",
                                               "swiglu",
                                               "squared_relu",
                                               "window_size",
@@ -35,7 +34,38 @@ static const char *const OF_THE_FUNCTION[] = {"num_attention_heads",
                                               "moe_router_pre_softmax",
                                               "moe_router_score_function",
                                               "moe_router_topk_scaling_factor",
+                                              "moe_router_num_groups",
+                                              "moe_router_group_topk",
                                               NULL};
+
+static const char *const OF_LATENT_ROPE[] = {"rotary_scaling_factor", "mscale", "mscale_all_dim", NULL};
+
+/* So do these, which no config.json gives. A model or a job that does not name one has its usual value. */
+static const struct {
+    const char *name, *usual;
+} VARIANTS[] = {
+    {"rotary_percent", "1"},
+    {"rotary_seq_len_interpolation_factor", "off"},
+    {"no_rope_freq", "off"},
+    {"low_freq_factor", "1"},
+    {"high_freq_factor", "4"},
+    {"old_context_len", "8192"},
+    {"original_max_position_embeddings", "4096"},
+    {"beta_fast", "32"},
+    {"beta_slow", "1"},
+    {"softmax_type", "vanilla"},
+    {"softmax_scale", "off"},
+    {"window_attn_skip_freq", "off"},
+    {"qk_l2_norm", "off"},
+    {"apply_residual_connection_post_layernorm", "off"},
+    {"quick_geglu", "off"},
+    {"glu_linear_offset", "0"},
+    {"activation_func_clamp_value", "off"},
+    {"use_mup", "off"},
+    {"moe_apply_probs_on_input", "off"},
+    {"moe_mlp_glu_interleave_size", "off"},
+    {"moe_shared_expert_glu_interleave_size", "off"},
+};
 
 /* The arguments that a config.json has under another key. */
 static const struct {
@@ -167,10 +197,24 @@ void megatron_record(struct megatron_writer *writer, const char *name, struct va
     writer->args = dict_with(writer->heap, writer->args, name, value);
 }
 
+static struct value argument(struct value args, const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(SPELLINGS) && value_kind(value_get(args, name)) == VALUE_ABSENT; i++)
+        if (text_is(name, SPELLINGS[i].name) && !SPELLINGS[i].negates)
+            return value_get(args, SPELLINGS[i].flag);
+    return value_get(args, name);
+}
+
+static void report_other_value(struct megatron_writer *writer, const char *name, const char *needed, const char *given)
+{
+    if (!text_is(needed, given))
+        report_inexact(writer->report, "the source's model needs `%s` %s, and the new job has %s", name, needed, given);
+}
+
 static bool job_has(struct megatron_writer *writer, const char *name, struct value value)
 {
     struct arena *arena = &writer->export->arena;
-    return text_is(typed(arena, value_get(writer->given, name)), typed(arena, value));
+    return text_is(typed(arena, argument(writer->given, name)), typed(arena, value));
 }
 
 void megatron_need(struct megatron_writer *writer, const char *name, struct value value)
@@ -184,13 +228,12 @@ void megatron_need(struct megatron_writer *writer, const char *name, struct valu
 static void describe(struct megatron_writer *writer, const char *name, struct value value)
 {
     struct arena *arena = &writer->export->arena;
-    struct value given = value_get(writer->given, name);
+    struct value given = argument(writer->given, name);
+    bool matters = text_matches_any(name, OF_THE_FUNCTION) || text_matches_any(name, OF_LATENT_ROPE);
     if (value_kind(given) == VALUE_ABSENT && !writer->template)
         megatron_need(writer, name, value);
-    else if (value_kind(given) != VALUE_ABSENT && text_matches_any(name, OF_THE_FUNCTION) &&
-             !job_has(writer, name, value))
-        report_inexact(writer->report, "the source's model needs `%s` %s, and the new job has %s", name,
-                       typed(arena, value), typed(arena, given));
+    else if (value_kind(given) != VALUE_ABSENT && matters && !job_has(writer, name, value))
+        report_other_value(writer, name, typed(arena, value), typed(arena, given));
     else if (!writer->template && value_string(given))
         megatron_record(writer, name, value); /* The user has typed a list, which Megatron would have parsed. */
 }
@@ -355,13 +398,32 @@ static void describe_from_config(struct megatron_writer *writer, struct value co
         describe_experts(writer, config);
 }
 
+static void describe_each(struct megatron_writer *writer, struct value own, const char *const *names)
+{
+    for (; *names; names++)
+        if (value_kind(argument(own, *names)) != VALUE_ABSENT)
+            describe(writer, *names, argument(own, *names));
+}
+
+static void compare_variants(struct megatron_writer *writer, struct value own)
+{
+    struct arena *arena = &writer->export->arena;
+    for (size_t i = 0; i < COUNT_OF(VARIANTS); i++) {
+        struct value needed = value_get(own, VARIANTS[i].name), given = value_get(writer->given, VARIANTS[i].name);
+        report_other_value(writer, VARIANTS[i].name, value_is_set(needed) ? typed(arena, needed) : VARIANTS[i].usual,
+                           value_is_set(given) ? typed(arena, given) : VARIANTS[i].usual);
+    }
+}
+
 void megatron_describe_model(struct megatron_writer *writer)
 {
     struct value own = megatron_args(writer->source);
     struct value config = value_is_set(own) ? (struct value){0} : export_config(writer->export);
-    for (const char *const *name = OF_THE_FUNCTION; *name; name++)
-        if (value_kind(value_get(own, *name)) != VALUE_ABSENT)
-            describe(writer, *name, value_get(own, *name));
+    describe_each(writer, own, OF_THE_FUNCTION);
+    if (option_is_on(own, "multi_latent_attention"))
+        describe_each(writer, own, OF_LATENT_ROPE);
+    if (value_is_set(own) || value_is_dict(config))
+        compare_variants(writer, own);
     if (value_is_dict(config))
         describe_from_config(writer, config);
     if (!value_is_set(value_get(writer->args, "num_layers")) || !value_is_set(value_get(writer->args, "hidden_size")) ||

@@ -12,6 +12,8 @@ static const char OPERATIONS[] = "num_floating_point_operations_so_far";
 static const char *const IDENTITY[] = {"wd_mult", "lr_mult", "max_lr", "min_lr", "is_decoupled_lr"};
 /* It takes these from the saved group. */
 static const char *const LOADED[] = {"betas", "eps"};
+/* Its scheduler's state says nothing of the last phase of WSD. */
+static const char *const OF_WSD[] = {"lr_wsd_decay_style", "lr_wsd_decay_iters", "lr_wsd_decay_samples"};
 
 struct run {
     struct megatron_writer *writer;
@@ -228,7 +230,7 @@ static struct schedule choose_schedule(const struct run *run, double position, b
         report_inexact(writer->report,
                        "the source's next step has the rate %g, and the new job's schedule (%s) gives %g", rate,
                        schedule_text(&of_job, arena), schedule_rate(&of_job, run->peak, position));
-    else if (!of_job.style)
+    else if (isnan(schedule_rate(&of_job, run->peak, position)))
         report_note(writer->report,
                     "has the schedule's position, but the source does not record its course; give the "
                     "job the run's own, which has the rate %g at the next step. If --min-lr is not 0, "
@@ -276,6 +278,9 @@ static void need_unsaved(struct megatron_writer *writer)
     double clip = clip_of(writer->source);
     if (own.style && own.warm_up > 0 && own.first != number_or(writer->given, "lr_warmup_init", 0))
         megatron_need(writer, "lr_warmup_init", value_new_float(writer->heap, own.first));
+    for (size_t i = 0; i < COUNT_OF(OF_WSD) && text_is(own.style, "WSD"); i++)
+        if (value_is_set(value_get(megatron_args(writer->source), OF_WSD[i])))
+            megatron_need(writer, OF_WSD[i], value_get(megatron_args(writer->source), OF_WSD[i]));
     if (!isnan(clip) && clip != number_or(writer->given, "clip_grad", 1))
         megatron_need(writer, "clip_grad", value_new_float(writer->heap, clip));
 }

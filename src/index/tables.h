@@ -8,7 +8,7 @@
 #include "index/records.h"
 
 /* Raise it whenever a reader or the naming would find something else in the same files. */
-#define INDEX_VERSION 9
+#define INDEX_VERSION 10
 
 struct index {
     struct piece_loader loader; /* This comes first, so that a tensor leads to its index. */

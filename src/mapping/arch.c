@@ -121,6 +121,17 @@ static bool is_choice(const json_t *value, const char *word)
            (json_is_number(value) && !*end && number == json_number_value(value));
 }
 
+/* A list passes if each of its items does. */
+static bool is_allowed(const json_t *value, const char *const *words)
+{
+    bool all_pass = json_array_size(value) > 0;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        all_pass &= is_allowed(json_array_get(value, i), words);
+    while (!is_choice(value, *words) && words[1])
+        words += 2;
+    return all_pass || is_choice(value, *words);
+}
+
 static int check_requirements(struct route *route, const struct mapping *mapping, const json_t *options,
                               const char *whose)
 {
@@ -131,10 +142,7 @@ static int check_requirements(struct route *route, const struct mapping *mapping
         if (rc < 0 || !value || map_get(&seen, required->name) || !scope_holds(&required->scope, route->mapper.config))
             continue;
         map_put(&seen, required->name, required);
-        const char **word = required->words;
-        while (!is_choice(value, *word) && word[1])
-            word += 2;
-        if (!is_choice(value, *word))
+        if (!is_allowed(value, required->words))
             rc = fail(route->err, EINVAL, "%s %s = %s, but the rules hold only for %s (%s); --map FILE adds your own",
                       whose, required->name, json_text_in(&route->mapper.arena, value, false), required->words[0],
                       required->scope.place);
@@ -296,6 +304,7 @@ static void go_to_hf(struct route *route, const char *from)
         if (text_is(from, ARCH_HF_FUSED))
             STEP(route, hf_fuse_weights, route->model);
         unstack(route, mapping);
+        mapper->origin = mapper->is_round_trip ? route->model : NULL;
         STEP(route, rules_to_hf, mapping, route->model);
         STEP(route, scales_apply, mapping, true, route->model);
         explain(route, mapping, from, ARCH_HF);
@@ -331,22 +340,29 @@ static bool fits(const struct model *model, const struct model *like)
     return has_all;
 }
 
+static void go_round(struct route *route, const struct mapping *mapping)
+{
+    route->mapper.is_round_trip = true;
+    go_to_hf(route, mapping->arch);
+    go_from_hf(route, mapping->arch);
+}
+
 /* Within one architecture, as little as possible changes: nothing, or the stacks, or last the names and the padding. If
  * none of that gives the template's form, the model stays as it is, and the conversion lists the differences. */
 static void go_within(struct route *route, const struct mapping *mapping)
 {
     const struct model *like = route->mapper.options->like, *start = model_hold(route->model);
     const struct model **levels = unstack_template(route, mapping);
-    if (!levels[0]) {
+    if (!levels[0] && route->mapper.options->renames) {
+        go_round(route, mapping);
+    } else if (!levels[0]) {
         restack(route, mapping, levels);
     } else if (!fits(route->model, like)) {
         unstack(route, mapping);
         restack(route, mapping, levels);
         if (!fits(route->model, like)) {
             advance(route, model_hold(start));
-            route->mapper.is_round_trip = true;
-            go_to_hf(route, mapping->arch);
-            go_from_hf(route, mapping->arch);
+            go_round(route, mapping);
         }
         if (!fits(route->model, like))
             advance(route, model_hold(start));

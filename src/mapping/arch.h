@@ -16,6 +16,7 @@ struct arch_options {
     const struct model *like;  /* it shows which names, stacks and padding are wanted; or NULL */
     bool inexact;              /* a config that disagrees with the saved options is noted, unless tensors would move */
     bool only_weights;         /* of the states, only the masters go along */
+    bool renames;              /* without `like`, a model of the wanted architecture gets the first rules' names too */
     bool explains;             /* the notes also say which mappings were used, and what became of padding */
 };
 

@@ -339,6 +339,8 @@ int64_t layout_padding(const struct layout *layout)
     return sum;
 }
 
+static const uint8_t ZERO[MAX_ELEMENT_BYTES];
+
 static struct tensor *reshaped(struct arena *arena, struct tensor *tensor, const struct shape *shape)
 {
     return shape_equal(&tensor->shape, shape) ? tensor : tensor_reshape(arena, tensor, shape);
@@ -357,7 +359,6 @@ struct tensor *layout_cut(const struct layout *layout, struct arena *arena, stru
 
 struct tensor *layout_join(const struct layout *layout, struct arena *arena, struct tensor **parts)
 {
-    static const uint8_t ZERO[MAX_ELEMENT_BYTES];
     struct tensor *pieces[MOST_PARTS] = {0};
     size_t count = 0;
     for (size_t t = 0; t < layout->terms; t++) {
@@ -378,4 +379,15 @@ struct tensor *layout_join(const struct layout *layout, struct arena *arena, str
     }
     return reshaped(arena, layout->cut < 0 ? pieces[0] : tensor_concat(arena, pieces, count, layout->cut),
                     &layout->own);
+}
+
+struct tensor *layout_repad(const struct layout *from, const struct layout *to, struct arena *arena, struct tensor *own)
+{
+    struct shape added = to->factors;
+    struct tensor *pieces[2] = {reshaped(arena, own, &from->factors)};
+    added.dim[to->cut] -= from->factors.dim[to->cut];
+    if (added.dim[to->cut] <= 0)
+        return reshaped(arena, tensor_slice(arena, pieces[0], to->cut, 0, to->factors.dim[to->cut], 1), &to->own);
+    pieces[1] = tensor_constant(arena, own->dtype, &added, ZERO);
+    return reshaped(arena, tensor_concat(arena, pieces, COUNT_OF(pieces), to->cut), &to->own);
 }

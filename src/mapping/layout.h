@@ -37,3 +37,7 @@ int64_t layout_padding(const struct layout *layout);
 /* The tensors must have the shapes of the layout, and the parts one dtype. Padding is zeros. */
 struct tensor *layout_cut(const struct layout *layout, struct arena *arena, struct tensor *own, size_t part) NEVER_NULL;
 struct tensor *layout_join(const struct layout *layout, struct arena *arena, struct tensor **parts) NEVER_NULL;
+/* Gives an own tensor of the layout `from` the padding of `to`, which is cut short or filled up with zeros. The two
+ * must be of one rule and one config, with one term of padding. */
+struct tensor *layout_repad(const struct layout *from, const struct layout *to, struct arena *arena,
+                            struct tensor *own) NEVER_NULL;

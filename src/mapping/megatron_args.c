@@ -92,16 +92,27 @@ static const struct family_row *family_row_of(const json_t *args)
     return row;
 }
 
+static double option_or(const json_t *args, const char *name, double otherwise)
+{
+    return option(args, name) ? json_number_value(option(args, name)) : otherwise;
+}
+
+static json_int_t length_or(const json_t *args, const char *name, json_int_t otherwise)
+{
+    return json_is_integer(option(args, name)) ? json_integer_value(option(args, name)) : otherwise;
+}
+
 static void describe_rope(const json_t *args, json_t *config)
 {
-    const json_t *base = option(args, "rotary_base"), *factor = option(args, "rope_scaling_factor");
     const json_t *stretch = option(args, "rotary_seq_len_interpolation_factor");
-    json_object_set_new(config, "rope_theta", json_real(base ? json_number_value(base) : 10000));
-    if (option(args, "use_rope_scaling")) /* Megatron fixes the other three numbers at Llama 3.1's. */
+    json_object_set_new(config, "rope_theta", json_real(option_or(args, "rotary_base", 10000)));
+    if (option(args, "use_rope_scaling")) /* Only Megatron-Bridge can have other numbers than Llama 3.1's. */
         json_object_set_new(config, "rope_scaling",
-                            json_pack("{s:s,s:f,s:f,s:f,s:i}", "rope_type", "llama3", "factor",
-                                      factor ? json_number_value(factor) : 8.0, "low_freq_factor", 1.0,
-                                      "high_freq_factor", 4.0, "original_max_position_embeddings", 8192));
+                            json_pack("{s:s,s:f,s:f,s:f,s:I}", "rope_type", "llama3", "factor",
+                                      option_or(args, "rope_scaling_factor", 8), "low_freq_factor",
+                                      option_or(args, "low_freq_factor", 1), "high_freq_factor",
+                                      option_or(args, "high_freq_factor", 4), "original_max_position_embeddings",
+                                      length_or(args, "old_context_len", 8192)));
     else if (stretch)
         json_object_set_new(config, "rope_scaling",
                             json_pack("{s:s,s:f}", "rope_type", "linear", "factor", json_number_value(stretch)));
@@ -129,7 +140,7 @@ static json_int_t expert_width(const json_t *args)
     return max_i64(json_integer_value(either(args, "moe_ffn_hidden_size", "ffn_hidden_size")), 1);
 }
 
-/* Latent attention has YaRN unless the arguments say otherwise, with all but three of its numbers fixed. */
+/* Latent attention has YaRN unless the arguments say otherwise, and Megatron-LM fixes three of its numbers. */
 static void describe_deepseek(const json_t *args, json_t *config)
 {
     json_t *dense = dense_layers(args);
@@ -147,10 +158,12 @@ static void describe_deepseek(const json_t *args, json_t *config)
     json_object_del(config, "rope_scaling");
     if (factor > 1 && !text_is(json_get_text(args, "rope_type"), "rope"))
         json_object_set_new(config, "rope_scaling",
-                            json_pack("{s:s,s:f,s:f,s:f,s:f,s:f,s:i}", "type", "yarn", "factor", factor, "mscale",
+                            json_pack("{s:s,s:f,s:f,s:f,s:f,s:f,s:I}", "type", "yarn", "factor", factor, "mscale",
                                       json_number_value(option(args, "mscale")), "mscale_all_dim",
-                                      json_number_value(option(args, "mscale_all_dim")), "beta_fast", 32.0, "beta_slow",
-                                      1.0, "original_max_position_embeddings", 4096));
+                                      json_number_value(option(args, "mscale_all_dim")), "beta_fast",
+                                      option_or(args, "beta_fast", 32), "beta_slow", option_or(args, "beta_slow", 1),
+                                      "original_max_position_embeddings",
+                                      length_or(args, "original_max_position_embeddings", 4096)));
     json_decref(dense);
 }
 
@@ -220,6 +233,8 @@ static json_t *make_config(const json_t *args)
     /* Megatron counts the tokens before the current one, and transformers counts that one too. */
     if (json_integer_value(window) > 0 && json_integer_value(window) < INT32_MAX)
         json_object_set_new(config, "sliding_window", json_integer(json_integer_value(window) + 1));
+    else if (text_is(row->model_type, "mistral")) /* Its class would put 4096 in place of a key that is absent. */
+        json_object_set_new(config, "sliding_window", json_null());
     describe_rope(args, config);
     if (row->experts_key)
         describe_experts(args, row, config);
@@ -273,6 +288,18 @@ static double rope_factor_of(const json_t *config, const char *key)
     return isnan(factor) ? 1 : factor;
 }
 
+static double rope_number_of(const json_t *config, const char *key)
+{
+    return number_at(either(config, "rope_scaling", "rope_parameters"), key);
+}
+
+static const char *rope_type_of(const json_t *config)
+{
+    const char *type =
+        json_string_value(either(either(config, "rope_scaling", "rope_parameters"), "rope_type", "type"));
+    return type && rope_factor_of(config, "rope_scaling") != 1 ? type : "default";
+}
+
 static double window_of(const json_t *config, const char *key)
 {
     return option(config, key) && !json_is_false(json_object_get(config, "use_sliding_window")) ? number_at(config, key)
@@ -293,6 +320,13 @@ static const struct {
     {"rms_norm_eps", number_at},
     {"rope_theta", rope_base_of},
     {"rope_scaling", rope_factor_of},
+    {"low_freq_factor", rope_number_of},
+    {"high_freq_factor", rope_number_of},
+    {"original_max_position_embeddings", rope_number_of},
+    {"beta_fast", rope_number_of},
+    {"beta_slow", rope_number_of},
+    {"mscale", rope_number_of},
+    {"mscale_all_dim", rope_number_of},
     {"sliding_window", window_of},
     {"num_experts_per_tok", number_at},
     {"norm_topk_prob", number_at},
@@ -306,6 +340,8 @@ int args_check_config(const json_t *args, const json_t *config, bool only_layout
     const char *odd = is_deepseek(family_row_of(args)) && !only_layout ? unlike_deepseek(args) : NULL;
     if (odd)
         return fail(err, EINVAL, "no config.json of DeepSeek-V3 computes what Megatron does with its %s", odd);
+    if (!only_layout && option(args, "use_rope_scaling") && option(args, "rotary_seq_len_interpolation_factor"))
+        return fail(err, EINVAL, "no config.json has both use_rope_scaling and rotary_seq_len_interpolation_factor");
     json_t *trained = make_config(args);
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < COUNT_OF(COMPARED); i++) {
@@ -316,6 +352,9 @@ int args_check_config(const json_t *args, const json_t *config, bool only_layout
             rc = fail(err, EINVAL, "config.json has %g for %s, where Megatron's arguments give %g", given,
                       COMPARED[i].key, saved);
     }
+    if (rc == 0 && !only_layout && !text_is(rope_type_of(config), rope_type_of(trained)))
+        rc = fail(err, EINVAL, "config.json has the rope_type %s, where Megatron's arguments give %s",
+                  rope_type_of(config), rope_type_of(trained));
     json_decref(trained);
     return rc;
 }

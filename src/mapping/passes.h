@@ -12,8 +12,9 @@ struct mapper {
     const json_t *config;    /* the model's config.json, or NULL */
     const char *config_text; /* the same as text, if no file has it */
     struct problems *notes;
-    bool is_round_trip; /* The model goes to Hugging Face's names and back, so nothing need be scaled. */
-    struct arena arena; /* for what the steps need only while they run */
+    bool is_round_trip;         /* The model goes to Hugging Face's names and back, so nothing need be scaled. */
+    const struct model *origin; /* what the rules of a round trip have started from, with its padding; or NULL */
+    struct arena arena;         /* for what the steps need only while they run */
 };
 
 /* rules.c. A model's names are unstacked for both. `like` shows the names and the padding that are wanted; it may be

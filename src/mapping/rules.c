@@ -1,4 +1,5 @@
 /* Applies the rules of a mapping, in either direction. */
+#include "base/checked.h"
 #include "mapping/layout.h"
 #include "mapping/names.h"
 #include "mapping/passes.h"
@@ -92,7 +93,7 @@ static int solve(struct pass *pass, const struct rule *rule, const char *name, c
     struct sizes sizes = {.mapping = pass->mapping, .config = pass->mapper->config};
     if (layout_solve(layout, rule, sizes, own, parts, err) < 0)
         return fail_in(err, "%s: %s", rule->scope.place, name);
-    if (layout_padding(layout) && pass->mapper->options->explains)
+    if (layout_padding(layout) && pass->mapper->options->explains && !pass->mapper->is_round_trip)
         problems_add(pass->mapper->notes, PROBLEM_NOTE,
                      parts ? "pads %s with %lld rows of zeros; a softmax over all rows counts them too"
                            : "drops the padding of %s, %lld rows; a softmax over all rows had counted them too",
@@ -214,6 +215,42 @@ static struct tensor *make_whole(void *context, struct arena *arena, const struc
     return layout_join(layout, arena, inputs);
 }
 
+struct repadding {
+    struct layout from;
+    const struct layout *to;
+};
+
+static struct tensor *make_repadded(void *context, struct arena *arena, const struct entry *like,
+                                    struct tensor **inputs, struct error *err)
+{
+    const struct repadding *repadding = context;
+    if (shape_equal(&inputs[1]->shape, &repadding->from.own))
+        return layout_repad(&repadding->from, repadding->to, arena, inputs[1]);
+    error_set(err, EINVAL, "%s has not the shape of its parameter", like->path);
+    return NULL;
+}
+
+/* A trainer trains its padding too, so a round trip takes that from where it has started. The part that it has made on
+ * the way gives the place in the optimizer. */
+static int keep_padding(struct pass *pass, const struct joining *joining, const struct param *origin,
+                        const struct layout *layout, struct error *err)
+{
+    const struct param *sources[] = {joining->parts[0], origin};
+    struct repadding repadding = {.to = layout};
+    if (solve(pass, joining->rule, joining->name, origin->shape, NULL, &repadding.from, err) < 0)
+        return -1;
+    if (layout_padding(&repadding.from) != layout_padding(layout) && pass->mapper->options->explains)
+        problems_add(pass->mapper->notes, PROBLEM_NOTE, "changes the padding of %s from %lld rows to %lld",
+                     joining->name, (long long)layout_padding(&repadding.from), (long long)layout_padding(layout));
+    return remake_add(pass->remake,
+                      &(struct recipe){.fqn = joining->name,
+                                       .sources = sources,
+                                       .count = COUNT_OF(sources),
+                                       .make = make_repadded,
+                                       .context = &repadding},
+                      err);
+}
+
 static int join_param(struct pass *pass, const struct param *param, struct error *err)
 {
     struct joining joining = {0};
@@ -222,7 +259,8 @@ static int join_param(struct pass *pass, const struct param *param, struct error
     if (!choose_rule(pass, param, &joining))
         return pass_over(pass, param, err);
     const struct rule *rule = joining.rule;
-    const struct param *wanted = pass->like ? model_param(pass->like, joining.name) : NULL;
+    const struct param *origin = pass->mapper->origin ? model_param(pass->mapper->origin, joining.name) : NULL;
+    const struct param *wanted = pass->like ? model_param(pass->like, joining.name) : origin;
     if (joining.absent)
         return fail(err, EINVAL, "%s: %s is made of %s and %s, which is absent", rule->scope.place, joining.name,
                     param->fqn, joining.absent);
@@ -237,6 +275,8 @@ static int join_param(struct pass *pass, const struct param *param, struct error
         !(wanted && wanted->shape && solve(pass, rule, joining.name, wanted->shape, shapes, &layout, err) == 0) &&
         solve(pass, rule, joining.name, NULL, shapes, &layout, err) < 0)
         return -1;
+    if (origin && origin->shape && rule->own.pattern.count && layout.terms == layout.count + 1)
+        return keep_padding(pass, &joining, origin, &layout, err);
     struct recipe recipe = {.fqn = joining.name,
                             .sources = joining.parts,
                             .count = rule->count,

@@ -71,6 +71,15 @@ static void add_section(struct arguments *arguments, struct value section)
     }
 }
 
+/* Early releases scale the RoPE of Llama 3.1 by themselves, and leave Megatron's switch for that off. */
+static void add_own_scaling(struct arguments *arguments, struct value model)
+{
+    if (!value_is_set(value_get(model, "old_context_len")) || !value_is_set(value_get(model, "scale_factor")))
+        return;
+    add_argument(arguments, "use_rope_scaling", value_new_bool(arguments->heap, true));
+    add_argument(arguments, "rope_scaling_factor", flat_value(arguments->heap, value_get(model, "scale_factor")));
+}
+
 static void add_derived(struct arguments *arguments, const struct item *weights)
 {
     struct pickle *heap = arguments->heap;
@@ -124,6 +133,7 @@ void bridge_show_args(struct megatron *megatron, const struct item *weights, con
         return;
     }
     struct arguments arguments = {.heap = saved->values, .dict = value_new_dict(saved->values, NULL, 0)};
+    add_own_scaling(&arguments, value_get(config, "model"));
     for (size_t i = 0; i < COUNT_OF(SECTIONS); i++) {
         struct value section = value_get(config, SECTIONS[i][0]);
         add_section(&arguments, SECTIONS[i][1] ? value_get(section, SECTIONS[i][1]) : section);
