@@ -37,6 +37,15 @@ static double surprise(double change, double last)
     return fmax(0, fmax(2.5 * fmin(last, 0) - change, 2 * (change - fmax(last, 0)))) + fabs(change) / 10;
 }
 
+/* The median of two changes is their mean, which would give each half of the other's accident. */
+static double typical_change(doubles *changes, double last)
+{
+    double median = median_of(changes);
+    if (changes->count != 2 || fabs(changes->at[0] - median) <= PARTED)
+        return median;
+    return changes->at[surprise(changes->at[1], last) < surprise(changes->at[0], last)];
+}
+
 /* It is 0 where the rate is unknown or zero. */
 static double rate_change(const struct timeline *timeline, int64_t group, size_t step)
 {
@@ -93,10 +102,10 @@ static double common_change(struct trend *trend, const struct timeline *timeline
         vec_push(&of_cohort[series->cohort], changes.at[changes.count - 1]);
     }
     trend->voters[step] = changes.count;
-    double overall = changes.count ? median_of(&changes) : 0, common = overall, least = INFINITY;
+    double overall = changes.count ? typical_change(&changes, last) : 0, common = overall, least = INFINITY;
     for (size_t cohort = 0; cohort < trend->cohorts; cohort++) {
         doubles *own = &of_cohort[cohort];
-        shift[cohort] = own->count >= FEWEST_IN_COHORT ? median_of(own) : overall;
+        shift[cohort] = own->count >= FEWEST_IN_COHORT ? typical_change(own, last) : overall;
         trend->scatter[step * trend->cohorts + cohort] = scatter_of(own, shift[cohort]);
         double doubt = surprise(shift[cohort], last) + rate_surprise(timeline, groups[cohort], step);
         if (own->count >= FEWEST_IN_COHORT && doubt < least) {

@@ -34,6 +34,14 @@ first_row() {
 	says 'history' '▁▁█▁▁'
 }
 
+@test "a narrow glob does not spread one tensor's accident to its only peer" {
+	walk 'if step == 47: w["layers.2.up.weight"][0] = 100'
+	for glob in 'model/layers.2.*' 'model/layers.2.*.weight'; do
+		exits 1 ckptfs timeline run "$glob"
+		equal "$(grep -v ^ckptfs: <<<"$output" | columns path step)" "model/layers.2.up.weight step-50"
+	done
+}
+
 @test "a shard that is zeroed is named by its rank and by no row" {
 	walk 'if step == 60: w["layers.0.up.weight"][64:128] = [0] * 64'
 	equal "$(first_row path step rank row)" "model/layers.0.up.weight step-60 1 "
