@@ -263,6 +263,23 @@ static bool has_key(const struct megatron_writer *writer, const char *part)
     return false;
 }
 
+static bool is_family(struct value config, const char *type)
+{
+    return text_is(value_string(value_get(config, "model_type")), type);
+}
+
+/* The window of all the model's layers, or 0. Mistral has one unless its config says None. Llama and Qwen pass over the
+ * key, and Qwen's switch for it is reported by itself. */
+static int64_t window_of(struct value config)
+{
+    static const char *const without[] = {"llama", "qwen[23]*", NULL};
+    const char *type = value_string(value_get(config, "model_type"));
+    struct value window = value_get(config, "sliding_window");
+    if (value_is_set(value_get(config, "use_sliding_window")) || (type && text_matches_any(type, without)))
+        return 0;
+    return value_int_or(window, value_kind(window) == VALUE_ABSENT && is_family(config, "mistral") ? 4096 : 0);
+}
+
 /* Megatron's scaling is Llama 3's, with all but the factor fixed. Its latent attention has YaRN instead. */
 static void describe_rope(struct megatron_writer *writer, struct value config, bool is_latent)
 {
@@ -275,7 +292,9 @@ static void describe_rope(struct megatron_writer *writer, struct value config, b
     bool is_yarn = is_latent && text_is(type, "yarn") && length == 4096 && number_or(rope, "beta_fast", 32) == 32 &&
                    number_or(rope, "beta_slow", 1) == 1;
     describe_text(writer, "position_embedding_type", "rope");
-    describe_number(writer, "rotary_base", number_or(rope, "rope_theta", number_or(config, "rope_theta", 10000)));
+    describe_number(
+        writer, "rotary_base",
+        number_or(rope, "rope_theta", number_or(config, "rope_theta", is_family(config, "mixtral") ? 1e6 : 10000)));
     describe_switch(writer, "rotary_interleaved", false);
     describe_switch(writer, "use_rope_scaling", is_llama3);
     if (is_llama3)
@@ -297,8 +316,7 @@ static void describe_attention(struct megatron_writer *writer, struct value conf
     struct pickle *heap = writer->heap;
     double heads = number_or(config, "num_attention_heads", 1),
            groups = number_or(config, "num_key_value_heads", heads);
-    int64_t window = value_int_or(value_get(config, "sliding_window"), 0);
-    struct value uses_window = value_get(config, "use_sliding_window");
+    int64_t window = window_of(config);
     describe_switch(writer, "multi_latent_attention", is_latent);
     describe_switch(writer, "group_query_attention", groups != heads);
     if (groups != heads)
@@ -308,13 +326,12 @@ static void describe_attention(struct megatron_writer *writer, struct value conf
                         number_or(config, "head_dim", number_or(config, "hidden_size", 0) / heads));
     describe_switch(writer, "add_qkv_bias", has_key(writer, "linear_qkv.bias"));
     describe_switch(writer, "qk_layernorm", is_latent || has_key(writer, "q_layernorm"));
-    if (value_is_true(uses_window))
+    if (option_is_on(config, "use_sliding_window"))
         report_inexact(writer->report, "only some of the model's layers have a sliding window");
     /* Megatron's window does not count the token itself. */
-    bool slides = window > 0 && !value_is_set(uses_window);
+    bool slides = window > 0;
     struct value sides[] = {value_new_int(heap, slides ? window - 1 : 0), value_new_int(heap, 0)};
-    if (slides || window <= 0)
-        describe(writer, "window_size", slides ? value_new_tuple(heap, sides, 2) : value_new_none(heap));
+    describe(writer, "window_size", slides ? value_new_tuple(heap, sides, 2) : value_new_none(heap));
 }
 
 static void describe_experts(struct megatron_writer *writer, struct value config)
@@ -323,9 +340,7 @@ static void describe_experts(struct megatron_writer *writer, struct value config
     double width = number_or(config, "moe_intermediate_size", number_or(config, "intermediate_size", 0));
     bool has_bias = has_key(writer, "expert_bias");
     struct value normalizes = value_get(config, "norm_topk_prob"), layers = value_new_list(heap, NULL, 0);
-    bool is_normalized = value_is_set(normalizes)
-                             ? value_is_true(normalizes)
-                             : !text_is(value_string(value_get(config, "model_type")), "qwen3_moe");
+    bool is_normalized = value_is_set(normalizes) ? value_is_true(normalizes) : !is_family(config, "qwen3_moe");
     describe_number(writer, "num_experts",
                     number_or(config, "n_routed_experts",
                               number_or(config, "num_local_experts", number_or(config, "num_experts", 0))));
@@ -383,6 +398,8 @@ static void describe_from_config(struct megatron_writer *writer, struct value co
             describe(writer, OF_CONFIG[i].name, value_get(config, OF_CONFIG[i].key));
     if (activation && !text_is(activation, "silu"))
         report_inexact(writer->report, "the model's activation is %s, and Megatron's --swiglu has silu", activation);
+    if (!value_is_set(value_get(config, "rms_norm_eps")))
+        describe_number(writer, "layernorm_epsilon", is_family(config, "mixtral") ? 1e-5 : 1e-6);
     describe_switch(writer, "swiglu", true);
     describe_text(writer, "normalization", "RMSNorm");
     describe_switch(writer, "layernorm_zero_centered_gamma", false);

@@ -395,7 +395,7 @@ static void go(struct route *route, struct guess guess, const char *to)
         }
         from = guess.mapping->arch; /* Its rules then name what they do not cover. */
     }
-    if (text_is(from, to) && !is_of_hf(to)) {
+    if (guess.mapping && text_is(from, to) && !is_of_hf(to)) {
         go_within(route, guess.mapping);
     } else {
         go_to_hf(route, from);

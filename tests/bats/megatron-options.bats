@@ -75,6 +75,18 @@ dcp('$1', {'args': args, 'checkpoint_version': 3.0, 'iteration': 7, 'model': mod
 	done
 }
 
+@test "a key that config.json lacks, or that its model passes over, counts as in transformers" {
+	source=$FIXTURES/safetensors-hf-trainer/ckpt
+	mkdir assets
+	jq 'del(.rms_norm_eps) | .sliding_window = 4' "$source/config.json" >assets/config.json
+	exits 0 ckptfs convert "$source" out --to megatron --hf-assets assets --dry-run
+	says '--norm-epsilon 1e-06 '
+	never_says --window-size
+	jq '.model_type = "mistral"' "$source/config.json" >assets/config.json
+	exits 0 ckptfs convert "$source" out --to megatron --hf-assets assets --dry-run
+	says '--window-size 4095,0 '
+}
+
 @test "another trainer is told of the options that only shape the training" {
 	exits 0 ckptfs convert "$CASES/megatron-moe-dp-reshardable/ckpt" out --to dcp
 	says 'trained with .moe_aux_loss_coeff. 0.01'
