@@ -100,8 +100,8 @@ static int check_checkpoint(struct invocation *call, struct error *err)
 }
 
 /* Returns whether the step has an error. One that is NULL has not finished. */
-static bool check_step(struct invocation *call, const char *name, const struct history_step *step, const char *label,
-                       struct table *table)
+static bool check_step(struct invocation *call, const struct history *history, const char *name,
+                       const struct history_step *step, const char *label, struct table *table)
 {
     struct findings findings;
     struct coverage coverage = {0};
@@ -115,6 +115,8 @@ static bool check_step(struct invocation *call, const char *name, const struct h
         findings_add(&findings, (struct finding){.severity = PROBLEM_DAMAGE, .rank = -1}, "%s", err.text);
     else
         check_model(call, node_model(&root), label, &findings, &coverage);
+    if (root.tree && history_check_weights(history, step, node_model(&root), &call->settings, NULL, &err) < 0)
+        findings_add(&findings, (struct finding){.severity = PROBLEM_DAMAGE, .rank = -1}, "%s", err.text);
     bool failed = add_rows(table, name, &findings);
     vec_free(&coverage.files_without_crc);
     findings_free(&findings);
@@ -131,13 +133,13 @@ static int check_run(struct invocation *call, struct error *err)
     for (size_t i = 0; rc >= 0 && i < history.steps.count; i++) {
         const struct history_step *step = &history.steps.at[i];
         const char *label = arena_format(&call->arena, "checking step %zu of %zu", i + 1, history.steps.count);
-        if (check_step(call, step->name, step, label, &table))
+        if (check_step(call, &history, step->name, step, label, &table))
             rc = EXIT_FOUND;
         else
             last_good = step->name;
     }
     for (size_t i = 0; rc >= 0 && i < history.unfinished.count; i++)
-        check_step(call, history.unfinished.at[i], NULL, NULL, &table);
+        check_step(call, &history, history.unfinished.at[i], NULL, NULL, &table);
     if (rc >= 0 && (print_findings(call, &table, err) < 0 ||
                     conclude(call, err, "%s%s", last_good ? "last good step: " : "no step is good",
                              last_good ? last_good : "") < 0))

@@ -90,14 +90,36 @@ static int report(struct invocation *call, const struct model *a, const struct m
     return is_unread ? EXIT_TROUBLE : differs ? EXIT_FOUND : 0;
 }
 
+/* If one side lacks the config that `arch=` needs, it borrows the other's, as it would a template's. The lender must
+ * stay open for as long as the side. */
+static int open_side(struct invocation *call, size_t side, struct opened *opened, struct opened *lender,
+                     struct error *err)
+{
+    struct arch_options *arch = &call->settings.exports.arch;
+    const char *spec = call->as;
+    struct error ignored;
+    if (open_checkpoint(call, call->operands.at[side], opened, err) == 0)
+        return 0;
+    if (!spec || !strstr(spec, "arch=") || arch->like || arch->assets)
+        return -1;
+    call->as = NULL;
+    int rc = open_checkpoint(call, call->operands.at[!side], lender, &ignored);
+    call->as = spec;
+    arch->like = lender->model;
+    rc = rc < 0 ? -1 : open_checkpoint(call, call->operands.at[side], opened, &ignored);
+    arch->like = NULL;
+    return rc;
+}
+
 static int run(struct invocation *call, struct error *err)
 {
-    struct opened a, b = {0};
-    bool are_open = open_checkpoint(call, call->operands.at[0], &a, err) == 0 &&
-                    open_checkpoint(call, call->operands.at[1], &b, err) == 0;
+    struct opened a, b = {0}, lenders[2] = {0};
+    bool are_open = open_side(call, 0, &a, &lenders[0], err) == 0 && open_side(call, 1, &b, &lenders[1], err) == 0;
     int rc = are_open ? report(call, a.model, b.model, err) : -1;
     close_checkpoint(&a);
     close_checkpoint(&b);
+    close_checkpoint(&lenders[0]);
+    close_checkpoint(&lenders[1]);
     return rc;
 }
 

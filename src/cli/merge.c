@@ -38,6 +38,26 @@ static int check_options(struct invocation *call, struct error *err)
     return 0;
 }
 
+/* A shell expands step-* to step-10 step-8 step-9, and the shares go by place. */
+static int check_order(const struct invocation *call, struct error *err)
+{
+    const char *const *early = NULL;
+    for (size_t i = 1; i < call->operands.count; i++) {
+        const char *const *path = &call->operands.at[i];
+        if (!run_names_alike(path[-1], *path) || strcmp(path[-1], *path) >= 0)
+            return 0;
+        early = text_compare_natural(path[-1], *path) > 0 ? path : early;
+    }
+    if (early && call->merge.ema)
+        return fail(err, EINVAL,
+                    "--ema takes the oldest checkpoint first, but %s comes after %s, as a shell sorts them; give the "
+                    "run with --last N, or list them in order",
+                    *early, early[-1]);
+    if (early && call->merge.weights)
+        say("%s comes after %s, as a shell sorts them, and --weights goes by that order", *early, early[-1]);
+    return 0;
+}
+
 /* With --ema, each checkpoint counts that much of the next. */
 static int find_weights(struct invocation *call, double *weights, size_t count, struct error *err)
 {
@@ -200,7 +220,8 @@ static int run(struct invocation *call, struct error *err)
     struct inputs inputs = {0};
     struct node root = {0};
     int rc = -1;
-    if (check_options(call, err) == 0 && open_inputs(call, &inputs, err) == 0 && merge(call, &inputs, &root, err) == 0)
+    if (check_options(call, err) == 0 && check_order(call, err) == 0 && open_inputs(call, &inputs, err) == 0 &&
+        merge(call, &inputs, &root, err) == 0)
         rc = call->merge.path ? write_path(call, &root, err) : convert_root(call, &root, "the merge", call->out, err);
     node_release(&root);
     vec_each (input, &inputs.roots)

@@ -283,11 +283,14 @@ static void record_step(struct timeline *timeline, const struct history_step *so
 static int read_step(struct reader *reader, const struct history_step *source, const struct model *model,
                      const struct model *before, struct error *err)
 {
+    const struct timeline *timeline = reader->timeline;
     const struct provenance *from = model->from;
     struct plan plan = {.model = model};
     int rc = 0;
     if ((from->traits.lost_weights || from->traits.lost_states) && problems_have_damage(from->problems))
         return fail(err, EIO, "%s", problems_first(from->problems, &reader->timeline->arena));
+    if (history_check_weights(timeline->history, source, model, timeline->settings, timeline->spec, err) < 0)
+        return -1;
     make_plan(&plan, reader->globs, before);
     for (size_t i = 0; rc == 0 && i < plan.entries.count; i++)
         if (plan.entries.at[i]->tensor->damaged && tensor_check(plan.entries.at[i]->tensor, err) < 0)

@@ -37,6 +37,25 @@ void history_close(struct node *root)
     tree_free(tree);
 }
 
+int history_check_weights(const struct history *history, const struct history_step *step, const struct model *model,
+                          const struct settings *settings, const char *spec, struct error *err)
+{
+    size_t at = (size_t)(step - history->steps.at);
+    for (size_t i = at ? at - 1 : 0; !model->weight_count && i <= at + 1 && i < history->steps.count; i++) {
+        const struct history_step *other = &history->steps.at[i];
+        struct node root;
+        struct error ignored;
+        if (i == at || !run_names_alike(step->name, other->name) ||
+            history_open(other, settings, spec, &root, &ignored) < 0)
+            continue;
+        bool has_weights = node_model(&root)->weight_count > 0;
+        history_close(&root);
+        if (has_weights)
+            return fail(err, EIO, "it has no weights, though %s has; restore their file from a copy", other->name);
+    }
+    return 0;
+}
+
 /* Whether two names that are alike differ nowhere but in the number that the first has at `place`. */
 static bool differ_only_at(const char *first, size_t place, const char *other)
 {
@@ -125,11 +144,25 @@ bool path_is_run(const char *path)
     return found;
 }
 
+/* A trainer ends one save before the next. So an earlier one that is not whole is damaged, however new its files. */
+static bool is_overtaken(const char *name, const strings *finished)
+{
+    vec_each (other, finished)
+        if (run_names_alike(name, *other) && text_compare_natural(name, *other) < 0)
+            return true;
+    return false;
+}
+
 static void list_steps(struct history *history, bool only_folders)
 {
-    strings names = {0};
+    strings names = {0}, others = {0};
     run_list(history->folder, &history->arena, &names);
-    run_list_unfinished(history->folder, &history->arena, &history->unfinished);
+    run_list_unfinished(history->folder, &history->arena, &others);
+    vec_each (other, &others) {
+        strings *list = is_overtaken(*other, &names) ? &names : &history->unfinished;
+        vec_push(list, *other);
+    }
+    vec_free(&others);
     vec_each (name, &names)
         if (!only_folders || run_has_folder(history->folder, *name))
             vec_push(&history->steps,

@@ -11,7 +11,7 @@ struct history_step {
 struct history {
     const char *folder;
     VEC(struct history_step) steps;
-    strings unfinished;
+    strings unfinished; /* These may still be written. One that a later save has overtaken is among the steps. */
     struct arena arena;
 };
 
@@ -25,5 +25,8 @@ void history_free(struct history *history);
 /* Opens a step in a tree of its own, and gives the root of a view of it, or with a NULL spec of the step itself. */
 int history_open(const struct history_step *step, const struct settings *settings, const char *spec, struct node *root,
                  struct error *err);
+/* Fails if an opened step has no weights, though a step beside it has. No file of its own need show such a loss. */
+int history_check_weights(const struct history *history, const struct history_step *step, const struct model *model,
+                          const struct settings *settings, const char *spec, struct error *err);
 /* Releases the node and frees its tree. An empty node is left alone. */
 void history_close(struct node *root);

@@ -163,6 +163,27 @@ views_as_expected() {
 	json_has out/config.json '.model_type == "qwen3" and .tie_word_embeddings'
 }
 
+@test "--to hf refuses a config that would pass over norms, or start the output layer afresh" {
+	ckptfs convert "$MEGATRON/ckpt" tied --to hf
+	mkdir assets
+	jq '.model_type = "llama"' tied/config.json >assets/config.json
+	refused ckptfs convert tied/model.safetensors out --to hf --hf-assets assets
+	says 'llama model, which has no parameter .*_norm.weight'
+	jq '.tie_word_embeddings = false' tied/config.json >assets/config.json
+	refused ckptfs convert tied/model.safetensors out --to hf --hf-assets assets
+	says 'no lm_head.weight'
+	refused ckptfs export tied views/rename=model.norm:model.nrom/export/hf out
+	says 'has no parameter model.nrom.weight'
+}
+
+@test "diff --as arch=hf takes the config from the side that has one" {
+	ckptfs convert "$TITAN/ckpt" hf --to hf --hf-assets "$TITAN/hf"
+	exits 0 ckptfs diff --as arch=hf "$TITAN/ckpt" hf 'model/*'
+	exits 0 ckptfs diff --as arch=hf hf "$TITAN/ckpt" 'model/*'
+	refused ckptfs diff --as arch=hf "$TITAN/ckpt" "$TITAN/ckpt"
+	says --hf-assets
+}
+
 @test "the manual's mapping of a new model works in both directions, however its file was saved" {
 	awk '$0 == "```" { inside = 0 } inside { print } $0 == "```text" { inside = ++blocks == 1 }' \
 		"$ROOT/docs/mappings.md" >plain.map
