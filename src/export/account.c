@@ -107,15 +107,33 @@ static void count(struct tally *tally, const char *path)
 /* What is neither carried nor spoken for yet. */
 struct remainder {
     struct tally tensors, missing, half_saved, unnamed, extras, topics[TOPIC_COUNT];
-    strings others; /* the names at the top of extra/ under which something without a topic is left */
+    strings others;            /* the names at the top of extra/ under which something without a topic is left */
+    struct map partly_carried; /* a pytree's folders under extra/ of which something is carried */
 };
 
-static void add_other(struct export *export, strings *others, const char *path)
+/* A pytree has all its extras in one folder, so there the name goes as deep as something beside it is carried. */
+static void add_other(struct export *export, struct remainder *remainder, const char *path)
 {
-    const char *name = text_after(path, "extra/");
-    name = arena_strndup(&export->arena, name, strcspn(name, "/"));
+    strings *others = &remainder->others;
+    const char *rest = text_after(path, "extra/"), *name;
+    size_t length = 0;
+    do {
+        length += (length > 0) + strcspn(rest + length + (length > 0), "/");
+        name = arena_strndup(&export->arena, rest, length);
+    } while (rest[length] && map_get(&remainder->partly_carried, name));
     if (!others->count || !text_is(others->at[others->count - 1], name))
         vec_push(others, name);
+}
+
+static void find_partly_carried(struct export *export, const entry_list *entries, struct map *folders)
+{
+    vec_each (entry, entries) {
+        const char *rest = text_after((*entry)->path, "extra/");
+        if (!rest || !map_get(&export->accounted, (*entry)->root_path))
+            continue;
+        for (const char *slash = rest; (slash = strchr(slash, '/')); slash++)
+            map_put(folders, arena_strndup(&export->arena, rest, (size_t)(slash - rest)), *entry);
+    }
 }
 
 static void find_remainder(struct export *export, struct remainder *remainder)
@@ -124,6 +142,8 @@ static void find_remainder(struct export *export, struct remainder *remainder)
         [ROLE_MODEL] = HOLDS_WEIGHTS, [ROLE_STATE] = HOLDS_OPTIMIZER, [ROLE_EXTRA] = HOLDS_ALL};
     entry_list entries = {0};
     model_entries(export->source, &entries);
+    if (export->source->from->traits.is_pytree)
+        find_partly_carried(export, &entries, &remainder->partly_carried);
     vec_each (each, &entries) {
         const struct entry *entry = *each;
         if ((export->holds & needs[entry->role]) != needs[entry->role])
@@ -136,11 +156,12 @@ static void find_remainder(struct export *export, struct remainder *remainder)
             count(entry->role == ROLE_EXTRA ? &remainder->extras : &remainder->tensors, entry->path);
         if (export->conversion && entry->role == ROLE_EXTRA && !entry->topic &&
             !map_get(&export->accounted, entry->root_path))
-            add_other(export, &remainder->others, entry->path);
+            add_other(export, remainder, entry->path);
         if (entry->topic && !map_get(&export->accounted, entry->root_path))
             count(&remainder->topics[entry->topic], entry->path);
     }
     vec_free(&entries);
+    map_free(&remainder->partly_carried);
     model_each_param (param, export->source)
         if (param->lost_state && param->state_count && export->holds & HOLDS_OPTIMIZER)
             count(&remainder->half_saved, param->fqn);

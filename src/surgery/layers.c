@@ -1,11 +1,14 @@
 /* --drop-layer N and --copy-layer N:M. A stack is the layers whose names start alike, as "model.layers" in
- * "model.layers.3.mlp.weight". Megatron keeps a stack's layers in one tensor instead, along its first axis. */
+ * "model.layers.3.mlp.weight". Megatron keeps a stack's layers in one tensor instead, along its first axis. Flax
+ * numbers its modules as in "layers_3", and the name of such a stack ends in the underscore. */
 #include <inttypes.h>
 
 #include "base/checked.h"
 #include "surgery/planner.h"
 
 static const char *const STACK_NAMES[] = {"*layers", "*layer", "*blocks", "*block", "h", "*.h", NULL};
+static const char *const FLAX_STACK_NAMES[] = {"*layers_", "*layer_", "*Layer_", "*blocks_", "*block_",
+                                               "*Block_",  "h_",      "*.h_",    NULL};
 static const char *const STACKED_NAMES[] = {"decoder.layers", "*.decoder.layers", "encoder.layers", "*.encoder.layers",
                                             NULL};
 
@@ -24,9 +27,15 @@ static int64_t leading_number(const char *text)
     return digits && digits <= MOST_DIGITS && (!text[digits] || text[digits] == '.') ? strtol(text, NULL, 10) : -1;
 }
 
+/* What stands between a stack's name and a layer's number. */
+static const char *separator(const char *stack)
+{
+    return !*stack || text_has_suffix(stack, "_") ? "" : ".";
+}
+
 static const char *within(const struct stack *stack, const char *fqn)
 {
-    return *stack->name ? text_after(text_after(fqn, stack->name), ".") : fqn;
+    return text_after(text_after(fqn, stack->name), separator(stack->name));
 }
 
 static int64_t layer_of(const struct stack *stack, const struct param *param)
@@ -47,14 +56,26 @@ static const char *stack_of(struct arena *arena, const char *fqn)
     return NULL;
 }
 
+/* Flax numbers every module that has no name, such as Dense_0, so only the usual names are taken for a stack's. */
+static const char *flax_stack_of(struct arena *arena, const char *fqn)
+{
+    for (const char *mark = fqn; (mark = strchr(mark, '_')); mark++) {
+        const char *start = arena_strndup(arena, fqn, (size_t)(mark - fqn) + 1);
+        if (leading_number(mark + 1) >= 0 && text_matches_any(start, FLAX_STACK_NAMES))
+            return start;
+    }
+    return NULL;
+}
+
 /* A stack with a usual name counts before any other list of modules, such as a head's. */
 static int choose_stack(struct planner *planner, struct stack *stack, struct error *err)
 {
     struct arena scratch = {0};
     const char *found[2][2] = {0};
     model_each_param (param, planner->model) {
-        const char *name = param->weight ? stack_of(&scratch, param->fqn) : NULL;
-        const char **among = found[name && text_matches_any(name, STACK_NAMES)];
+        const char *flax = planner->model->from->traits.is_pytree ? flax_stack_of(&scratch, param->fqn) : NULL;
+        const char *name = !param->weight ? NULL : flax ? flax : stack_of(&scratch, param->fqn);
+        const char **among = found[name && (flax || text_matches_any(name, STACK_NAMES))];
         if (name && !among[1] && !text_is(among[0], name))
             among[among[0] != NULL] = arena_strdup(planner->arena, name);
     }
@@ -62,13 +83,14 @@ static int choose_stack(struct planner *planner, struct stack *stack, struct err
     const char **best = found[found[1][0] != NULL];
     if (!best[0])
         return fail(err, ENOENT,
-                    "no name has a layer's number in it. If the layers lie in one tensor, put the start of their names "
-                    "before N, as in blocks.%" PRId64 ", which takes the first axis for the layers",
-                    stack->from);
+                    "no name has a layer's number after a usual word. Name the layer, as in Dense_%" PRId64 ". If the "
+                    "layers lie in one tensor, put the start of their names before N, as in blocks.%" PRId64
+                    ", which takes the first axis for the layers",
+                    stack->from, stack->from);
     if (best[1])
         return fail(err, EINVAL,
-                    "the model has several stacks of layers; name one, as in %s.%" PRId64 " or %s.%" PRId64, best[0],
-                    stack->from, best[1], stack->from);
+                    "the model has several stacks of layers; name one, as in %s%s%" PRId64 " or %s%s%" PRId64, best[0],
+                    separator(best[0]), stack->from, best[1], separator(best[1]), stack->from);
     stack->name = best[0];
     return 0;
 }
@@ -80,7 +102,7 @@ static int measure_stack(const struct model *model, struct stack *stack, struct 
         stack->count = max_i64(stack->count, layer_of(stack, param) + 1);
         has_layer |= layer_of(stack, param) == stack->from;
     }
-    stack->is_stacked = !stack->count;
+    stack->is_stacked = !stack->count && !text_has_suffix(stack->name, "_");
     model_each_param (param, model) {
         if (!param->shape || !within(stack, param->fqn) || layer_of(stack, param) >= 0)
             continue;
@@ -208,17 +230,35 @@ static int edit_stacked_layers(struct planner *planner, const struct stack *stac
     return check_stacked_extras(planner->model, stack, err);
 }
 
-/* `layer` is N, or a stack's name, a dot and N. */
+/* Flax keeps a layer's other variables, such as its batch_stats, in trees of their own, which are under extra/. */
+static int check_pytree_extras(struct planner *planner, const struct stack *stack, struct error *err)
+{
+    const struct model *model = planner->model;
+    for (size_t i = 0; model->from->traits.is_pytree && *stack->name && i < model->extras.count; i++) {
+        const struct entry *extra = model_extra_at(model, (int64_t)i);
+        char *dotted = arena_strdup(planner->arena, extra ? extra->path : "");
+        for (char *slash = dotted; (slash = strchr(slash, '/'));)
+            *slash = '.';
+        for (const char *dot = dotted; (dot = strchr(dot, '.')); dot++)
+            if (leading_number(within(stack, dot + 1)) >=
+                (stack->to < 0 ? stack->from : min_i64(stack->from, stack->to)))
+                return fail(err, EINVAL, "%s belongs to one layer, and cannot be renumbered; --drop it first",
+                            extra->path);
+    }
+    return 0;
+}
+
+/* `layer` is N, or a layer's name, which ends in N. */
 static int edit_layers(struct planner *planner, const char *layer, int64_t to, struct error *err)
 {
-    const char *number = text_last(layer, '.');
+    const char *number = text_last(text_last(layer, '.'), '_');
     struct stack stack = {.from = leading_number(number), .to = to};
     if (stack.from < 0)
         return fail(err, EINVAL, "a layer is given by its number, from 0, or as in decoder.layers.3");
     if (number != layer)
-        stack.name = arena_strndup(planner->arena, layer, (size_t)(number - layer) - 1);
+        stack.name = arena_strndup(planner->arena, layer, (size_t)(number - layer) - (number[-1] == '.'));
     if (check_states_are_named(planner->model, err) < 0 || (!stack.name && choose_stack(planner, &stack, err) < 0) ||
-        measure_stack(planner->model, &stack, err) < 0 ||
+        measure_stack(planner->model, &stack, err) < 0 || check_pytree_extras(planner, &stack, err) < 0 ||
         (stack.is_stacked && edit_stacked_layers(planner, &stack, err) < 0))
         return -1;
     if (!stack.is_stacked)

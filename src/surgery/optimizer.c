@@ -262,6 +262,18 @@ static int scale_value(struct scaling *scaling, struct value value, struct conte
     return 0;
 }
 
+/* optax.inject_hyperparams saves the rate. If it has a state too, it is a schedule's, which each step works out anew.
+ */
+static bool is_constant_optax_rate(struct planner *planner, const struct entry *extra)
+{
+    static const char RATE[] = "/hyperparams/learning_rate";
+    if (!planner->model->from->traits.is_pytree || !text_has_suffix(extra->path, RATE))
+        return false;
+    int stem = (int)(strlen(extra->path) - strlen(RATE));
+    return !model_find(planner->model,
+                       arena_format(planner->arena, "%.*s/hyperparams_states/learning_rate/count", stem, extra->path));
+}
+
 /* A state dict that was flattened is a folder, so the path is walked as the keys of a value are. */
 static int scale_extra(struct scaling *scaling, const struct entry *extra, struct error *err)
 {
@@ -277,7 +289,8 @@ static int scale_extra(struct scaling *scaling, const struct entry *extra, struc
     scaling->visits = 0;
     if (!extra->tensor)
         return scale_value(scaling, extra->value, context, err);
-    if (context.is_rate && (context.in_scheduler || context.in_groups)) {
+    if ((context.is_rate && (context.in_scheduler || context.in_groups)) ||
+        is_constant_optax_rate(scaling->planner, extra)) {
         scaling->of_scheduler += context.in_scheduler;
         scale_tensor(scaling, extra);
     }
@@ -307,7 +320,7 @@ int plan_lr_scale(struct planner *planner, const char *argument, struct error *e
             !text_matches_any(model_extra_at(model, (int64_t)i)->path, SETTINGS))
             rc = scale_extra(&scaling, model_extra_at(model, (int64_t)i), err);
     if (rc == 0 && !of_groups && !json_array_size(planner->surgery->steps))
-        rc = fail(err, ENOENT, "the checkpoint holds no rate, in groups or in a scheduler; set it in the new job");
+        rc = fail(err, ENOENT, "the checkpoint holds no rate that a resumed job would use; set it in the new job");
     else if (rc == 0 && !scaling.of_scheduler && model_has_scheduler(model))
         planner_note(planner, "the run's scheduler has saved no rate, so it takes its own from the job's settings; "
                               "scale the rate there too, or the new one lasts one step");

@@ -205,3 +205,44 @@ for step in range(1, 13):
 	run ckptfs timeline run
 	says 'optim/w/mu.9.update'
 }
+
+# flax_step FOLDER KEY...: the array of the nth KEY holds the number n.
+flax_step() {
+	forge_orbax "names = '${*:2}'.split()
+tree('$1/state', *[name.split('.') for name in names])
+for number, name in enumerate(names, 1):
+    write(f'$1/state/{name}/.zarray', zarr2([], []))
+    write(f'$1/state/{name}/0', struct.pack('<f', number))"
+}
+
+@test "the call that resumes tells a manager's step from a single tree" {
+	exits 0 ckptfs convert "$MANAGER/ckpt" step --like "$MANAGER/ckpt"
+	says 'resume with: manager.restore'
+	exits 0 ckptfs convert "$MANAGER/ckpt" tree --to orbax
+	says 'resume with: checkpointer.restore.*STEP/default'
+}
+
+@test "what is not carried is named within its tree" {
+	flax_step source params.w step best.loss
+	flax_step like params.w step
+	exits 0 ckptfs convert source out --like like
+	says 'does not carry: state/best'
+}
+
+@test "edit knows Flax's layers, and does not leave their batch_stats behind" {
+	flax_step ckpt params.layers_{0,1,2}.Dense_0.w params.Dense_{0,1}.w batch_stats.layers_0.mean
+	refused ckptfs edit ckpt --drop-layer 0
+	says 'batch_stats/layers_0/mean belongs to one layer'
+	ckptfs edit ckpt --drop-layer 1 --copy-layer Dense_0:2
+	equal "$(ckptfs stats --json ckpt model | jq -r 'map("\(.path[6:])=\(.max + 0)") | join(" ")')" \
+		"Dense_0.w=4 Dense_1.w=5 Dense_2.w=4 layers_0.Dense_0.w=1 layers_1.Dense_0.w=3"
+}
+
+@test "--lr-scale scales an injected rate, unless a schedule gives it" {
+	flax_step constant params.w opt_state.hyperparams.learning_rate
+	ckptfs edit constant --lr-scale 3
+	equal "$(ckptfs cat constant extra/state/opt_state/hyperparams/learning_rate.bin | floats)" 6
+	flax_step scheduled params.w opt_state.hyperparams{.learning_rate,_states.learning_rate.count}
+	refused ckptfs edit scheduled --lr-scale 3
+	says 'set it in the new job'
+}

@@ -59,12 +59,24 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError(f"{self.path}: has no axis, and so no length")
+            raise TypeError(f"{self.path}: has no axis, and so no length; .torch() and .numpy() read a lazy tensor")
         return self.shape[0]
 
     def __bool__(self) -> bool:
         """True, since its values have not been read."""
         return True
+
+    def item(self) -> Any:
+        """Read its one element as a Python number, as `int()` and `float()` also do."""
+        if math.prod(self.shape) != 1:
+            raise TypeError(f"{self.path}: has the shape {self.shape}, and so is not one number")
+        return self.numpy().item()
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))

@@ -108,6 +108,9 @@ def test_slices(tmp_path):
         with pytest.raises(error, match="model/x"):
             lazy[key]
     assert repr(lazy[0]) == "<ckptfs.Tensor 'model/x', float32 [5, 6]>"
+    assert (lazy[1, 2, 3].item(), int(lazy[0, 0, 5]), float(lazy[:1, 1, 0])) == (45, 5, 6)
+    with pytest.raises(TypeError, match="model/x.*not one number"):
+        float(lazy[0])
 
 
 def test_a_slice_reads_only_its_bytes(tmp_path):
