@@ -139,7 +139,8 @@ static void find_weights(struct megatron_writer *writer)
         if (!param->weight && param->state_count)
             report_refusal(writer->report, "the source has states of %s, which is no weight's name; %s", param->fqn,
                            fqn_is_id(param->fqn) ? "name them with --names" : "`ckptfs check` may say why");
-        if (!param->weight)
+        /* Megatron keeps a tied output layer under the embedding's key alone. */
+        if (!param->weight || (text_is(param->fqn, "output_layer.weight") && param->weight->tied_to != NONE))
             continue;
         const char *name = writer->template ? name_in_template(writer, param->fqn) : param->fqn;
         const struct model *namer = writer->template ? writer->template : writer->source;

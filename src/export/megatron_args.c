@@ -181,6 +181,25 @@ static struct value plain_members(struct pickle *heap, struct value dict)
     return plain;
 }
 
+/* The user adds the flags to the command of the run, which knows nothing of what `ckptfs edit` has changed since. */
+static void add_edited_flags(struct megatron_writer *writer, struct value of_user)
+{
+    struct arena *arena = &writer->export->arena;
+    struct value saved = megatron_args(writer->source->from->remade_from);
+    for (size_t i = 0; i < value_length(writer->given); i++) {
+        const char *name = value_string(value_key(writer->given, i));
+        struct value value = value_at(writer->given, i);
+        size_t length = writer->flags.length;
+        /* Megatron derives this one from `num_layers`, and refuses to be given both. */
+        if (text_is(name, "encoder_num_layers") || value_kind(value_get(of_user, name)) != VALUE_ABSENT ||
+            text_is(typed(arena, value), typed(arena, value_get(saved, name))))
+            continue;
+        add_flag(writer, name, value);
+        if (writer->flags.length == length)
+            report_note(writer->report, "needs a job without the flag that sets `%s`, which an edit has changed", name);
+    }
+}
+
 void megatron_begin_args(struct megatron_writer *writer)
 {
     const char *text = writer->export->options->megatron_args;
@@ -190,6 +209,8 @@ void megatron_begin_args(struct megatron_writer *writer)
         writer->given =
             dict_with(writer->heap, writer->given, value_string(value_key(of_user, i)), value_at(of_user, i));
     writer->args = writer->given;
+    if (writer->pattern == writer->source && writer->source->from->edit_count)
+        add_edited_flags(writer, of_user);
 }
 
 void megatron_record(struct megatron_writer *writer, const char *name, struct value value)

@@ -95,9 +95,9 @@ static int solve(struct pass *pass, const struct rule *rule, const char *name, c
         return fail_in(err, "%s: %s", rule->scope.place, name);
     if (layout_padding(layout) && pass->mapper->options->explains && !pass->mapper->is_round_trip)
         problems_add(pass->mapper->notes, PROBLEM_NOTE,
-                     parts ? "pads %s with %lld rows of zeros; a softmax over all rows counts them too"
-                           : "drops the padding of %s, %lld rows; a softmax over all rows had counted them too",
-                     name, (long long)layout_padding(layout));
+                     parts ? "pads %s with %lld row%s of zeros; a softmax over all rows counts them too"
+                           : "drops the padding of %s, %lld row%s; a softmax over all rows had counted them too",
+                     name, (long long)layout_padding(layout), layout_padding(layout) == 1 ? "" : "s");
     return 0;
 }
 

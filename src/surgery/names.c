@@ -1,5 +1,6 @@
 /* --drop GLOB, --rename FROM:TO and --tie NAME=NAME */
 #include "codec/pickle_write.h"
+#include "convert/schedule.h"
 #include "convert/ties.h"
 #include "surgery/planner.h"
 
@@ -124,6 +125,8 @@ int plan_rename(struct planner *planner, const char *argument, struct error *err
 /* torch lists a tied weight under the name that it meets first. */
 static bool comes_first(const struct model *model, const struct param *a, const struct param *b)
 {
+    if (saved_by_megatron(model) && is_head(a->fqn) != is_head(b->fqn))
+        return is_head(b->fqn); /* It builds the embedding first, in whatever order it saves. */
     if (is_usual_alias(a->fqn) != is_usual_alias(b->fqn) && !model->from->traits.weights_in_order)
         return is_usual_alias(b->fqn);
     if (model->from->traits.order_known && a->group != NONE && a->group == b->group)

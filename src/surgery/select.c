@@ -47,7 +47,7 @@ const struct param *find_implied_owner(struct planner *planner, const char *name
 /* A layer may have an `output.weight` too. */
 bool is_head(const char *fqn)
 {
-    return is_usual_alias(fqn) && !strpbrk(fqn, "0123456789");
+    return (is_usual_alias(fqn) || text_is(fqn, "output_layer.weight")) && !strpbrk(fqn, "0123456789");
 }
 
 int no_such_name(struct planner *planner, const char *name, struct error *err)

@@ -112,8 +112,8 @@ int tree_refuse_run(const struct tree *tree, const char *path, struct error *err
     strings steps = {0};
     run_list(tree->top->path, &arena, &steps);
     if (steps.count)
-        error_set(err, EINVAL, "%s: is a run of %zu checkpoints; name one, such as %s/%s", path, steps.count,
-                  tree->top->path, steps.at[steps.count - 1]);
+        error_set(err, EINVAL, "%s: is a run of %zu checkpoint%s; name one, such as %s/%s", path, steps.count,
+                  steps.count == 1 ? "" : "s", tree->top->path, steps.at[steps.count - 1]);
     else
         error_set(err, EINVAL, "%s: is a run in which no save has finished", path);
     vec_free(&steps);

@@ -44,7 +44,13 @@ like_itself() {
 	ckptfs convert "$1/ckpt" out --like "$1/ckpt"
 	# For Megatron-LM it is a save folder, which has whole tensors whatever the template's layout.
 	if [[ -e out/latest_checkpointed_iteration.txt ]]; then
-		exits 0 ckptfs diff --as arch=layers "$1/ckpt" out model optim
+		# That format has Transformer Engine's names for the norms, whichever layers the job has.
+		local layer spec=arch=layers
+		for layer in decoder.layers.{0,1}; do
+			spec+=,rename=$layer.input_layernorm.:$layer.self_attention.linear_qkv.layer_norm_
+			spec+=,rename=$layer.pre_mlp_layernorm.:$layer.mlp.linear_fc1.layer_norm_
+		done
+		exits 0 ckptfs diff --as "$spec" "$1/ckpt" out model optim
 		return
 	fi
 	mount_at mnt out

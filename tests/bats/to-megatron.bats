@@ -112,3 +112,16 @@ with_groups() {
 	ckptfs convert out back --to hf
 	equal "$(ckptfs sum back 'model/*' | sort)" "$(ckptfs sum "$TRAINER" 'model/*' | sort)"
 }
+
+@test "the arguments for an edited run of Megatron's include those that the edits have changed" {
+	ckptfs convert "$TRAINER" run --to megatron
+	ckptfs edit run --drop-layer 0 --tie output_layer.weight=embedding.word_embeddings.weight --resize '*word_embeddings.weight:0=200'
+	exits 0 ckptfs convert run out --to megatron
+	says ' --num-layers 1\b' ' --vocab-size 200\b' ' --padded-vocab-size 200\b' 'without the flag that sets .untie'
+	equal "$(ckptfs ls out | columns path | grep -E '(embeddings|output_layer).weight(/exp_avg)?$' | xargs)" \
+		'model/embedding.word_embeddings.weight optim/embedding.word_embeddings.weight/exp_avg'
+	ckptfs convert run hf --to hf
+	json_has hf/config.json .tie_word_embeddings
+	exits 0 ckptfs convert run saved --to megatron --no-overlay
+	[[ $output != *--num-layers* ]]
+}
