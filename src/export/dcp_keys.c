@@ -171,12 +171,13 @@ static void carry_within(struct chooser *chooser, const struct entry *state)
                       state->path);
 }
 
-/* A source with flat keys keeps its plain states as items of their own, which add_other_items() copies. */
+/* A source with flat keys keeps its plain states as items of their own, which add_other_items() copies. A pytree
+ * has none, and its moments may have names by which a reference would not find them. */
 static void add_states(struct chooser *chooser, const struct param *param)
 {
     struct value name = saved_name(chooser, param->fqn);
     const char *text = value_is_set(name) ? key_text(&chooser->export->arena, name) : NULL;
-    if (text && !chooser->model->from->keys.count) {
+    if (text && !chooser->model->from->keys.count && !chooser->model->from->traits.is_pytree) {
         struct value states = states_value(chooser->export, param, UNPICKLER_FREE);
         for (size_t i = 0; i < value_length(states); i++)
             chooser_add_value(

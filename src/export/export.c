@@ -1,4 +1,5 @@
 #include "export/exporter.h"
+#include "export/pytree.h"
 
 const struct export_kind EXPORT_KINDS[EXPORT_KIND_COUNT] = {
     {.name = "dcp", .is_folder = true, .holds = HOLDS_ALL, .masters = MASTERS_AS_STATES, .plan = plan_dcp},
@@ -70,6 +71,8 @@ struct export *export_make(const struct export_kind *kind, const struct view *vi
                               .holds = kind->holds,
                               .options = options,
                               .values = pickle_new()};
+    if (options->torch_states)
+        pytree_use_torch_states(export);
     kind->plan(export);
     export_account(export);
     map_free(&export->accounted);

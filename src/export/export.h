@@ -25,6 +25,7 @@ struct export_options {
     const char *hf_assets;       /* a resolved folder, or NULL */
     bool inexact;                /* what would resume wrongly is noted instead of refused */
     bool whole_chunks;           /* dcp/ has one chunk for each tensor */
+    bool torch_states;           /* optax's Adam has its states under torch's names, as in a conversion */
     struct arch_options arch;
 };
 

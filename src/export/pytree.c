@@ -154,19 +154,46 @@ void pytree_note_options(struct export *export)
     }
 }
 
+static const char ADAM_PAX[] = "MaxText's adam_pax, whose moments are saved with their bias corrected; that matters "
+                               "while beta2 to the power of the step is far from 0";
+static const char TAKEN_FOR_ADAM[] =
+    "takes optax's mu and nu for Adam's moments; those of Adamax, AdaBelief or LAMB look alike";
+
 void pytree_check_moments(const struct model *source, const struct model *template, struct report *report)
 {
     enum optax_adam ours = optax_adam_of(source), theirs = template ? optax_adam_of(template) : OPTAX_NO_ADAM;
     if (!source->state_count || (template && !template->state_count) || ours == theirs)
         return;
     if (ours == OPTAX_ADAM_PAX || theirs == OPTAX_ADAM_PAX)
-        report_inexact(report,
-                       "only the %s has MaxText's adam_pax, whose moments are saved with their bias corrected; that "
-                       "matters while beta2 to the power of the step is far from 0",
-                       ours == OPTAX_ADAM_PAX ? "source" : "template");
+        report_inexact(report, "only the %s has %s", ours == OPTAX_ADAM_PAX ? "source" : "template", ADAM_PAX);
     else
-        report_note(report,
-                    "takes optax's mu and nu for Adam's moments; those of Adamax, AdaBelief or LAMB look alike");
+        report_note(report, "%s", TAKEN_FOR_ADAM);
+}
+
+void pytree_use_torch_states(struct export *export)
+{
+    const struct model *model = export->model = export->source = export_keep(export, optax_to_torch(export->model));
+    enum optax_adam kind = optax_adam_of(model);
+    if (kind == OPTAX_NO_ADAM)
+        return;
+    if (kind == OPTAX_ADAM_PAX)
+        export_refuse_inexact(export, "the checkpoint has %s", ADAM_PAX);
+    else
+        export_note(export, "%s", TAKEN_FOR_ADAM);
+    if (export->like && !model->groups.count)
+        export_note(export, "has the rate and other options of the --like checkpoint, since Orbax saves none");
+    struct map steps = {0}; /* by the saved keys of their counts */
+    model_each_param (param, model) {
+        const struct entry *step = param_state(param, "step");
+        if (step)
+            map_put(&steps, step->saved_key, step);
+    }
+    for (size_t i = 0; i < model->extras.count; i++) {
+        const struct entry *extra = model_extra_at(model, (int64_t)i);
+        if (extra && optax_is_count(extra) && map_get(&steps, extra->saved_key))
+            export_carry(export, extra);
+    }
+    map_free(&steps);
 }
 
 /* The rest is --to orbax, which writes what Flax's TrainState saves with optax.adamw. */

@@ -15,6 +15,9 @@ void pytree_add_metadata(struct export *export, const char *path, struct value l
 void pytree_note_options(struct export *export);
 /* Says what is assumed of `mu` and `nu`. `template` is NULL for a target. */
 void pytree_check_moments(const struct model *source, const struct model *template, struct report *report);
+/* Gives an export that is no conversion the moments of optax's Adam under torch's names, and its count as their steps.
+ */
+void pytree_use_torch_states(struct export *export);
 void plan_to_orbax(struct export *export);
 
 /* pytree_like.c: adds the files of a template that is a pytree, for the fitted model. */

@@ -143,6 +143,7 @@ static int open_checkpoint(void *context, struct error *err)
     }
     checkpoint->dcp_options = settings->exports;
     checkpoint->dcp_options.whole_chunks = true;
+    checkpoint->dcp_options.torch_states = true;
     request->result = checkpoint;
     return 0;
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import warnings
@@ -149,10 +150,19 @@ class _Descriptions(dict[str, STORAGE_TYPES]):
     """It also admits any option of a saved group, so that the job keeps its own value of one that the group lacks.
 
     A fused Adam has no `foreach`, say. `like=` fills such gaps from a checkpoint of the job; this does without one.
+    An optimizer that has states and no group at all, as in an Orbax checkpoint, lacks every option.
     """
+
+    @functools.cached_property
+    def _has_only_states(self) -> bool:
+        return any(key.startswith("optimizer.state.") for key in self) and not any(
+            ".param_groups" in key for key in self
+        )
 
     def _is_option(self, key: object) -> bool:
         group = str(key).rpartition(".")[0]
+        if group.startswith("optimizer.param_groups.") and self._has_only_states:
+            return True
         return ".param_groups." in f".{group}" and super().__contains__(f"{group}.lr")
 
     def __contains__(self, key: object) -> bool:

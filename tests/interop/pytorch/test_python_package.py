@@ -19,7 +19,7 @@ import small_nets
 import torch
 import torch.distributed.checkpoint as dcp
 import tree_checks
-from torch.distributed.checkpoint.state_dict import set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore::ckptfs.CheckpointWarning")
 
@@ -86,7 +86,40 @@ def test_fixture(program, tmp_path, case):
     view = "views/dim0=1" if case.name == "dcp-torchao-float8" else "."  # Its own files load only with torchao.
     program.run("export", *options, case / "ckpt", f"{view}/export/dcp", tmp_path / "dcp")
     theirs = everything(dcp.FileSystemReader(tmp_path / "dcp"))
-    assert everything(Reader(case / "ckpt", names=names_of(case), inexact=True)) == theirs
+    ours = everything(Reader(case / "ckpt", names=names_of(case), inexact=True))
+    if case.name.startswith("orbax"):
+        assert with_optax_names(ours[0]) == theirs[0]
+    else:
+        assert ours == theirs
+
+
+def with_optax_names(items):
+    kept = {key: item for key, item in items.items() if not key.endswith(".step")}
+    return {re.sub("exp_avg$", "mu", re.sub("exp_avg_sq$", "nu", key)): item for key, item in kept.items()}
+
+
+def test_reader_resumes_from_orbax(program, tmp_path):
+    def job(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
+        return model, torch.optim.AdamW(model.named_parameters(), 0.1)
+
+    def train(model, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := (model(torch.eye(4)) - 1).square().mean()).backward()
+            optimizer.step()
+        return loss.item()
+
+    old, new = job(0), job(1)
+    train(*old)
+    torch.save({"model": old[0].state_dict(), "optimizer": old[1].state_dict()}, tmp_path / "old.pt")
+    program.run("convert", tmp_path / "old.pt", tmp_path / "orbax", "--to", "orbax")
+    state = dict(zip(["model", "optimizer"], get_state_dict(*new), strict=True))
+    with pytest.warns(ckptfs.CheckpointWarning, match="as this job has set them: .*lr"):
+        dcp.load(state, storage_reader=Reader(tmp_path / "orbax"))
+    set_state_dict(*new, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    assert train(*new) == train(*old)
 
 
 def test_slices(tmp_path):
