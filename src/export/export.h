@@ -26,6 +26,7 @@ struct export_options {
     bool inexact;                /* what would resume wrongly is noted instead of refused */
     bool whole_chunks;           /* dcp/ has one chunk for each tensor */
     bool torch_states;           /* optax's Adam has its states under torch's names, as in a conversion */
+    bool deepspeed_joins_stages; /* from 0.20.4, all stages load the same files of universal/, and refuse any others */
     struct arch_options arch;
 };
 

@@ -24,7 +24,7 @@ struct universal {
     struct shared_step *steps;  /* for each group, and last for the parameters that are in none */
     struct shared_step highest; /* of them all */
     int64_t global_steps;
-    bool suits_stage3;
+    bool has_stage3_files;
 };
 
 const char *universal_path(struct export *export, const char *name);

@@ -179,7 +179,7 @@ void universal_add_model_states(struct export *export, struct value module)
     struct value states = model_states(export);
     export_add_value(export, universal_path(export, "mp_rank_00_model_states.pt"),
                      dict_with(heap, states, "module", module), UNPICKLER_FREE);
-    if (((const struct universal *)export->plan)->suits_stage3)
+    if (((const struct universal *)export->plan)->has_stage3_files)
         export_add_value(export, universal_path(export, "zero_pp_rank_0_mp_rank_00_model_states.pt"),
                          dict_with(heap, states, "module", value_new_dict(heap, NULL, 0)), UNPICKLER_FREE);
 }

@@ -1,5 +1,5 @@
-/* The steps and the groups' options in a universal checkpoint. Stages 1 and 2 keep one step for each group, and stage 3
- * loads one for all. */
+/* The steps and the groups' options in a universal checkpoint. Stages 1 and 2 keep one step for each group, and before
+ * DeepSpeed 0.20.4, stage 3 loads one for all. */
 #include "export/universal.h"
 
 #include "base/checked.h"
@@ -55,7 +55,8 @@ static void check_within_groups(struct export *export)
     vec_each (param, &plan->trained) {
         struct shared_step step = step_of(export->model, *param);
         struct shared_step shared = plan->steps[universal_group(export->model, *param)];
-        if (step.is_fresh && lags(step, plan->highest) && fresh.count++ == 0)
+        if (step.is_fresh && lags(step, export->options->deepspeed_joins_stages ? shared : plan->highest) &&
+            fresh.count++ == 0)
             fresh.first = (*param)->fqn;
         if (is_refused || step.is_fresh || !lags(step, shared))
             continue;
@@ -81,12 +82,12 @@ static void check_between_groups(struct export *export)
     const struct shared_step *behind = NULL;
     for (size_t g = 0; !behind && g <= export->model->groups.count; g++)
         behind = !plan->steps[g].is_fresh && lags(plan->steps[g], plan->highest) ? &plan->steps[g] : NULL;
-    plan->suits_stage3 = !behind || export->options->inexact;
+    plan->has_stage3_files = !behind || export->options->inexact;
     if (behind)
         export_note(export, "%s at stage 3, which gives all groups one step, since %s is %.0f and %s is %.0f%s",
-                    plan->suits_stage3 ? "is inexact" : "does not load", behind->entry->path, behind->count,
+                    plan->has_stage3_files ? "is inexact" : "does not load", behind->entry->path, behind->count,
                     plan->highest.entry->path, plan->highest.count,
-                    plan->suits_stage3 ? "" : "; with --inexact, stage 3 gets the highest");
+                    plan->has_stage3_files ? "" : "; with --inexact, stage 3 gets the highest");
 }
 
 void universal_share_steps(struct export *export)
@@ -99,7 +100,10 @@ void universal_share_steps(struct export *export)
         share(&plan->highest, step);
     }
     check_within_groups(export);
+    if (export->options->deepspeed_joins_stages)
+        return;
     check_between_groups(export);
+    export_note(export, "is for DeepSpeed up to 0.20.3. Later releases refuse it; name yours with --deepspeed VERSION");
 }
 
 const struct entry *universal_step_for(const struct export *export, const struct param *param)
@@ -137,7 +141,7 @@ static struct value common_options(struct export *export, struct value groups)
         else if (name && !value_string(value_at(first, i)))
             buffer_printf(&others, "%s`%s`", others.length ? ", " : "", name);
     }
-    if (others.length && ((const struct universal *)export->plan)->suits_stage3)
+    if (others.length && ((const struct universal *)export->plan)->has_stage3_files)
         export_note(export, "leaves the groups at stage 3 with the %s that the training script gives them",
                     buffer_text(&others));
     buffer_free(&others);
@@ -148,7 +152,8 @@ struct summary {
     struct value groups;
     struct value common; /* absent if stage 3 is given each group's options in turn */
     size_t blank_count;
-    struct tensor *step; /* for stage 3, and never float32; NULL if there is none, or if it stays a number */
+    struct value members; /* the names in each group and then in each blank one */
+    struct tensor *step;  /* for stage 3, and never float32; NULL if there is none, or if it stays a number */
 };
 
 enum { SLOT_FLAG = 254, SLOT_LIFETIME };
@@ -273,8 +278,14 @@ static void build_summary(const struct export *export, const struct export_file 
         pickle_op(pickle, OP_EMPTY_DICT);
         pickle_op(pickle, OP_APPEND);
     }
-    pickle_string(pickle, "optimizer_state_dict");
-    write_for_stage3(&writer, export, summary);
+    if (summary->blank_count) { /* From 0.20.4, the number of groups must otherwise be the optimizer's. */
+        pickle_string(pickle, "param_group_param_names");
+        torch_writer_value(&writer, export->model, summary->members, UNPICKLER_FREE);
+    }
+    if (((const struct universal *)export->plan)->has_stage3_files) {
+        pickle_string(pickle, "optimizer_state_dict");
+        write_for_stage3(&writer, export, summary);
+    }
     pickle_close_dict(pickle);
     torch_writer_end(&writer, out);
 }
@@ -285,11 +296,20 @@ void universal_add_summary(struct export *export)
     struct pickle *heap = export->values;
     struct summary *summary = arena_new(&export->arena, struct summary);
     summary->groups = value_new_list(heap, NULL, 0);
-    for (size_t g = 0; g < export->model->groups.count; g++)
+    summary->members = value_new_list(heap, NULL, 0);
+    for (size_t g = 0; g < export->model->groups.count; g++) {
         value_append(heap, summary->groups, (struct value[]){options_of(export, g)}, 1);
+        value_append(heap, summary->members, (struct value[]){value_new_list(heap, NULL, 0)}, 1);
+    }
     /* Stages 1 and 2 load only as many groups as are listed, and each parameter without one may be in its own. */
-    vec_each (param, &plan->trained)
+    vec_each (param, &plan->trained) {
+        struct value name = value_new_string(heap, (*param)->fqn);
         summary->blank_count += (*param)->group == NONE;
+        if ((*param)->group == NONE)
+            value_append(heap, summary->members, (struct value[]){value_new_list(heap, &name, 1)}, 1);
+        else
+            value_append(heap, value_at(summary->members, (size_t)(*param)->group), &name, 1);
+    }
     if (all_agree(summary->groups, "lr"))
         summary->common = common_options(export, summary->groups);
     const struct entry *step = plan->highest.entry;

@@ -89,6 +89,16 @@ static int parse_optimizer(struct settings *settings, const char *value, struct 
     return (settings->overlay.chosen = optimizer_named(value, err)) ? 0 : -1;
 }
 
+static int parse_deepspeed(struct settings *settings, const char *value, struct error *err)
+{
+    const char *release = arena_strndup(&settings->arena, value, strspn(value, "0123456789."));
+    int64_t numbers[3];
+    if (!text_scan(release, "#.#.#", numbers) && !text_scan(release, "#.#.#.", numbers))
+        return fail(err, EINVAL, "--deepspeed %s: must be a release, such as 0.20.4", value);
+    settings->exports.deepspeed_joins_stages = text_compare_natural(release, "0.20.4") >= 0;
+    return 0;
+}
+
 static int parse_threads(struct settings *settings, const char *value, struct error *err)
 {
     (void)settings;
@@ -123,6 +133,7 @@ const struct reading_option READING_OPTIONS[] = {
     {"--like", "CKPT", "the new job's checkpoint, whose layout export/resume and export/dcp take", FIELD(like)},
     {"--hf-assets", "DIR", "the folder of the model's config.json and tokenizer", parse_assets},
     {"--map", "FILE", "a mapping of your own, for arch= and convert", parse_map},
+    {"--deepspeed", "VERSION", "the release that is to load export/universal (default: 0.20.3)", parse_deepspeed},
     {"--threads", "N", "threads to use (default: every core)", parse_threads},
     {"--no-readahead", NULL, "one read at a time, even on slow storage", parse_no_readahead},
 };

@@ -65,7 +65,7 @@ without_fuse() {
 	ckptfs "$@"
 }
 
-@test "meson installs the program, the library, the man page and the completions, and nothing else" {
+@test "meson installs the program, the library, the man page, the completions and the mappings, and nothing else" {
 	install_here
 	equal "$(find "$PWD/root" ! -type d -printf '%p %m\n' | sed -E "s,^$PREFIX/,,; s,^lib[^/]*/([^/]*-linux-[^/]*/)?,lib/," | sort)" "bin/ckptfs 755
 include/ckptfs.h 644
@@ -74,6 +74,7 @@ lib/libckptfs.so.0 777
 lib/libckptfs.so.0.1.0 755
 lib/pkgconfig/ckptfs.pc 644
 share/bash-completion/completions/ckptfs 644
+$(find "$ROOT/src/mapping/maps" -type f -printf 'share/ckptfs/maps/%f 644\n' | sort)
 share/man/man1/ckptfs.1 644
 share/zsh/site-functions/_ckptfs 644"
 }

@@ -1,5 +1,6 @@
 """Shared by all interop tests: runs the program named by $CKPTFS, with a fresh index and overlay for each test."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -14,6 +15,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 sys.path.insert(0, str(Path(os.environ.get("CKPTFS_BUILD", ROOT / "build")) / "src" / "python"))
 
 
+# A user names the release of DeepSpeed that is to load a universal checkpoint.
+DEEPSPEED_OPTION = [f"--deepspeed={found.version}" for found in importlib.metadata.distributions(name="deepspeed")]
+
+
 class Ckptfs:
     program = os.environ.get("CKPTFS", str(ROOT / "build" / "ckptfs"))
 
@@ -24,7 +29,7 @@ class Ckptfs:
 
     def run(self, command, *arguments, status=0):
         """Run a command, require its exit status unless that is None, and return the finished process."""
-        words = [self.program, command, "--state", self.state, *arguments]
+        words = [self.program, command, "--state", self.state, *DEEPSPEED_OPTION, *arguments]
         done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=600, check=False)
         assert status in (None, done.returncode), done.stdout + done.stderr
         return done

@@ -270,8 +270,12 @@ def test_steps_that_differ_within_a_group(ckptfs, tmp_path, reset):
 
 def test_steps_that_differ_between_groups(ckptfs, tmp_path):
     path = save_with_late_start(tmp_path, "c", 2)
-    assert "does not load at stage 3" in ckptfs.run("export", path, "export/universal", tmp_path / "out").stderr
+    notes = ckptfs.run("export", path, "export/universal", tmp_path / "out").stderr
     assert forked_ranks.launch(1, loaded_steps, 2, tmp_path / "out")[0] == [5, 2]
+    if "up to 0.20.3" not in notes:
+        assert forked_ranks.launch(1, loaded_steps, 3, tmp_path / "out")[0] == [5, 2]
+        return
+    assert "does not load at stage 3" in notes
     with pytest.raises(torch.multiprocessing.ProcessRaisedException):
         forked_ranks.launch(1, loaded_steps, 3, tmp_path / "out")
     ckptfs.run("export", "--inexact", path, "export/universal", tmp_path / "inexact")
