@@ -18,9 +18,9 @@ static int check_options(struct invocation *call, struct error *err)
     size_t count = call->operands.count;
     if (!call->out)
         return fail(err, EINVAL, "merge needs -o OUT; see `ckptfs merge --help`");
-    if (merge->weights && merge->ema)
+    if (merge->weights && merge->ema != 0)
         return fail(err, EINVAL, "--weights and --ema both give the weights; use one of them");
-    if (merge->lora && (count > 1 || merge->last || merge->weights || merge->ema))
+    if (merge->lora && (count > 1 || merge->last || merge->weights || merge->ema != 0))
         return fail(err, EINVAL, "--lora takes one BASE, and no option of a mean; merge in two commands");
     if (merge->lora_config && !merge->lora)
         return fail(err, EINVAL, "--lora-config is for --lora ADAPTER");
@@ -48,7 +48,7 @@ static int check_order(const struct invocation *call, struct error *err)
             return 0;
         early = text_compare_natural(path[-1], *path) > 0 ? path : early;
     }
-    if (early && call->merge.ema)
+    if (early && call->merge.ema != 0)
         return fail(err, EINVAL,
                     "--ema takes the oldest checkpoint first, but %s comes after %s, as a shell sorts them; give the "
                     "run with --last N, or list them in order",
@@ -65,7 +65,7 @@ static int find_weights(struct invocation *call, double *weights, size_t count, 
     size_t found = 0;
     double total = 0;
     for (size_t i = 0; i < count; i++)
-        weights[i] = call->merge.ema ? pow(call->merge.ema, (double)(count - 1 - i)) : 1;
+        weights[i] = call->merge.ema != 0 ? pow(call->merge.ema, (double)(count - 1 - i)) : 1;
     for (char *rest = arena_strdup(&call->arena, given), *word, *end; (word = strsep(&rest, ",")); found++) {
         double weight = strtod(word, &end);
         if (end == word || end[strspn(end, " \t\r\n")] || !(fabs(weight) <= 1e30))

@@ -36,7 +36,7 @@ static struct value plain_options(const struct model *source, struct value optio
 
 static bool have_same_rates(const struct schedule *a, const struct schedule *b)
 {
-    return text_is(a->style, b->style) && a->warm_up == b->warm_up && (!a->warm_up || a->first == b->first) &&
+    return text_is(a->style, b->style) && a->warm_up == b->warm_up && (a->warm_up == 0 || a->first == b->first) &&
            (text_is(a->style, "constant") || (a->end == b->end && rates_agree(a->lowest, b->lowest)));
 }
 
@@ -62,12 +62,12 @@ static double find_position(const struct model *source, struct report *report)
            samples = number_or(megatron_scheduler(source).value, "num_steps", 0);
     cursor_number(cursor_child(cursor_at_extras(source), "iteration"), &iteration);
     double consumed = number_or(megatron_args(source), "consumed_train_samples", iteration * batch);
-    if (batch && consumed != iteration * batch)
+    if (batch != 0 && consumed != iteration * batch)
         report_inexact(report,
                        "the source has consumed %.0f samples in %.0f steps, which had not all %.0f, and the new job "
                        "counts its schedule and its data in steps",
                        consumed, iteration, batch);
-    return fmin(fmax(batch ? floor(samples / batch) : iteration, 0), 0x1p53);
+    return fmin(fmax(batch != 0 ? floor(samples / batch) : iteration, 0), 0x1p53);
 }
 
 static void note_training(struct value args, struct report *report)

@@ -107,7 +107,8 @@ static struct schedule schedule_of_trainer(const struct model *model)
             (!option || value_is_set(value_get(options, option))))
             schedule.style = TRAINER_STYLES[i].style;
     }
-    if (text_is(name, "inverse_sqrt") && !schedule.warm_up) /* Its time scale is then 10,000 steps, and Megatron's 1. */
+    if (text_is(name, "inverse_sqrt") &&
+        schedule.warm_up == 0) /* Its time scale is then 10,000 steps, and Megatron's 1. */
         schedule.style = NULL;
     return schedule.style ? schedule : (struct schedule){.style = name, .is_foreign = true};
 }
@@ -118,7 +119,7 @@ struct schedule schedule_of(const struct model *model)
     double batch = (double)batch_of(model);
     if (!saved_by_megatron(model))
         return schedule_of_trainer(model);
-    if (!batch)
+    if (batch == 0)
         return (struct schedule){0};
     return (struct schedule){.style = value_string(value_get(saved, "lr_decay_style")),
                              .warm_up = number_or(saved, "lr_warmup_steps", 0) / batch,

@@ -397,7 +397,7 @@ static void describe_vocabulary(struct megatron_writer *writer, double rows)
 {
     double ranks = fmax(number_or(writer->given, "tensor_model_parallel_size", 1), 1);
     double padded = number_or(writer->given, "padded_vocab_size", ceil(rows / ranks) * ranks);
-    if (writer->template || !rows)
+    if (writer->template || rows == 0)
         return;
     describe_number(writer, "padded_vocab_size", padded);
     if (padded < rows)

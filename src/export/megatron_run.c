@@ -53,7 +53,7 @@ static void find_options(struct run *run)
         if (weight->source->group != NONE && strstr(weight->key, "layers.") && is_decayed(run, weight))
             run->options = source_options(run, weight);
     double rate = number_or(run->options, "lr", 0), peak = number_or(saved, "max_lr", peak_of(run->options));
-    run->peak = peak ? peak : number_or(writer->given, "lr", rate);
+    run->peak = peak != 0 ? peak : number_or(writer->given, "lr", rate);
     run->decay = number_or(run->options, "weight_decay", 0);
 }
 
@@ -110,9 +110,9 @@ static void check_member(struct run *run, const struct megatron_weight *weight, 
     struct report *report = run->writer->report;
     struct value options = source_options(run, weight);
     double decay = number_or(options, "weight_decay", 0), wanted = run->decay * number_or(group, "wd_mult", 1);
-    bool has_peak = peak_of(options), same_rate = has_peak
-                                                      ? rates_agree(peak_of(options), peak_of(group))
-                                                      : number_or(options, "lr", 0) == number_or(run->options, "lr", 0);
+    bool has_peak = peak_of(options) != 0,
+         same_rate = has_peak ? rates_agree(peak_of(options), peak_of(group))
+                              : number_or(options, "lr", 0) == number_or(run->options, "lr", 0);
     check_decoupled(options, report);
     if (!group_is_adam(options) || option_is_on(options, "amsgrad") || option_is_on(options, "maximize") ||
         (group_has_option(options, "bias_correction") && !option_is_on(options, "bias_correction")))
