@@ -209,7 +209,7 @@ void megatron_begin_args(struct megatron_writer *writer)
         writer->given =
             dict_with(writer->heap, writer->given, value_string(value_key(of_user, i)), value_at(of_user, i));
     writer->args = writer->given;
-    if (writer->pattern == writer->source && writer->source->from->edit_count)
+    if (writer->pattern && writer->pattern == writer->source && writer->source->from->edit_count)
         add_edited_flags(writer, of_user);
 }
 

@@ -56,7 +56,7 @@ static void translate(struct builder *builder, const struct param *param, const 
     struct param *copy = builder_copy_param(builder, param, 1);
     double steps;
     copy->state_count = copy->missing_count = 0;
-    if (entry_number(count, &steps)) {
+    if (count && entry_number(count, &steps)) {
         struct entry *step = builder_new_state(builder, param, "step");
         /* A float holds every count up to 2^24, and torch's own stops there. */
         step->tensor = step->stored =

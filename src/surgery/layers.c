@@ -236,7 +236,9 @@ static int check_pytree_extras(struct planner *planner, const struct stack *stac
     const struct model *model = planner->model;
     for (size_t i = 0; model->from->traits.is_pytree && *stack->name && i < model->extras.count; i++) {
         const struct entry *extra = model_extra_at(model, (int64_t)i);
-        char *dotted = arena_strdup(planner->arena, extra ? extra->path : "");
+        if (!extra)
+            continue;
+        char *dotted = arena_strdup(planner->arena, extra->path);
         for (char *slash = dotted; (slash = strchr(slash, '/'));)
             *slash = '.';
         for (const char *dot = dotted; (dot = strchr(dot, '.')); dot++)

@@ -146,7 +146,7 @@ static double rounding_of(const struct track *track, size_t step)
                  : track->dtype == DT_FLOAT16    ? 11
                  : dtype_size(track->dtype) == 1 ? 4
                                                  : FLT_MANT_DIG;
-    return ldexp(fmin(track->at[step].rms, track->at[step - 1].rms), -digits - 1) + FLT_MIN;
+    return ldexp((double)fminf(track->at[step].rms, track->at[step - 1].rms), -digits - 1) + FLT_MIN;
 }
 
 /* An update that is too small for such a dtype is lost altogether. */
@@ -344,7 +344,7 @@ static void judge_among_kin(struct judge *judge)
         vec_each (track, *kin) {
             any_moves |= moves_of(judge, *track) > 0;
             if ((*track)->at[1].distance > 2 * rounding_of(*track, 1) && !is_buffer(*track))
-                vec_push(&judge->numbers, log((*track)->at[1].distance));
+                vec_push(&judge->numbers, log((double)(*track)->at[1].distance));
         }
         double usual = judge->numbers.count >= FEWEST_KIN ? median_of(&judge->numbers) : NAN;
         double noise = hypot(KIN_NOISE, scatter_of(&judge->numbers, usual));
@@ -354,7 +354,7 @@ static void judge_among_kin(struct judge *judge)
                 judge_stillness(judge, *track, first, any_moves);
             else if ((*track)->at[1].distance > 2 * rounding_of(*track, 1) && (*track)->count >= FEWEST_TO_SLOW_DOWN &&
                      !is_buffer(*track))
-                add_deviation(judge, *track, 1, MEASURE_MOVEMENT, log((*track)->at[1].distance) - usual, noise,
+                add_deviation(judge, *track, 1, MEASURE_MOVEMENT, log((double)(*track)->at[1].distance) - usual, noise,
                               "in other layers");
         }
     }

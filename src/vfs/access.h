@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 struct access {
@@ -9,4 +10,4 @@ struct access {
     blksize_t block_size; /* Python, stdio and cp size their buffers by this. */
 };
 
-struct access access_of(const char *path);
+struct access access_of(const char *path, uint64_t size);

@@ -37,7 +37,7 @@ static struct stat make_status(const struct vfs *vfs, const char *path, mode_t m
         .st_uid = vfs->uid,
         .st_gid = vfs->gid,
         .st_size = (off_t)size,
-        .st_blksize = access_of(path).block_size,
+        .st_blksize = access_of(path, size).block_size,
         .st_blocks = (blkcnt_t)((size + 511) / 512), /* Fewer would send cp and tar looking for holes. */
         .st_atim = time,
         .st_mtim = time,

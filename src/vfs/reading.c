@@ -13,7 +13,7 @@ static const char *const LISTED_ATTRIBUTES[] = {"user.dtype", "user.shape", "use
 
 static bool bypasses_cache(const struct vfs *vfs, const char *path)
 {
-    return vfs->options->direct_io && !(vfs->options->caches_mapped && access_of(path).is_mapped);
+    return vfs->options->direct_io && !(vfs->options->caches_mapped && access_of(path, 0).is_mapped);
 }
 
 /* Needs the lock. An inode that is not listed may have stood for another value, whose pages and size must go. */

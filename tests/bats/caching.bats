@@ -34,7 +34,8 @@ with open(sys.argv[1], "rb") as file:
 	(($(cached_after_reading cached/export/dcp/__0_0.distcp) > 0))
 }
 
-@test "a DCP's files ask for small buffers, since torch looks at each item's ends first" {
+@test "torch's files ask for small buffers, since torch looks at each item's ends first" {
 	mount_case "$FSDP"
 	(($(stat -c %o mnt/export/dcp/__0_0.distcp) <= 16384))
+	(($(stat -c %o mnt/export/state.pt) <= 16384))
 }

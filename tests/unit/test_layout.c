@@ -32,6 +32,7 @@ static void draw_rule(struct draw *draw, struct buffer *text)
     static const int IN_ORDER[] = {0, 1, 2, 3, 4};
     *draw = (struct draw){.count = (int)random_between(1, MOST_FACTORS), .parts = (int)random_between(1, 3)};
     draw->cut = (int)random_below((size_t)draw->count);
+    CHECK(draw->parts >= 1 && draw->parts <= 3);
     buffer_puts(text, "arch drawn\n");
     for (int k = 0; k < draw->count; k++)
         buffer_printf(text, "size f%d = %d\n", k, (int)(draw->length[k] = random_between(1, 4)));

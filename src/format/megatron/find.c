@@ -38,7 +38,7 @@ static int follow_tracker(struct fileset *files, const char **step, struct error
     if (!text)
         return fail(err, err->code, "%s/%s", files->root, arena_strdup(&files->arena, err->text));
     strings lines = {0};
-    int64_t iteration;
+    int64_t iteration = 0;
     text_lines(text, &lines);
     const char *line = lines.count == 1 ? lines.at[0] : "";
     vec_free(&lines);

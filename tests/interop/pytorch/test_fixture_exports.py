@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 CASES = sorted(file.parent for file in Path(__file__).parents[2].glob("fixtures/*/expected.tsv"))
 NOT_IN_SAFETENSORS = {"complex128"}
+SAVED_BY_MEGATRON_LM = {"megatron-dp-reshardable", "megatron-legacy", "megatron-model-space"}
 
 
 def for_cases(wanted=lambda case: True):
@@ -58,6 +59,9 @@ def test_hf_shards(ckptfs, case):
             in ckptfs.run("export", case / "ckpt", "export/hf", ckptfs.scratch / "hf", status=2).stderr
         )
         return
+    if case.name in SAVED_BY_MEGATRON_LM:
+        assert "arch=hf" in ckptfs.run("export", case / "ckpt", "export/hf", ckptfs.scratch / "hf", status=2).stderr
+        return
     tree = mount(ckptfs, case)
     folder = tree / "export" / "hf"
     weight_map = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
@@ -100,12 +104,13 @@ def test_optimizer_pt(ckptfs, case):
         assert optimizer.state[weights[i]].keys() == state.keys()
 
 
-def load_every_item(folder):
+def load_every_item(folder, only_tensors=False):
     """{key: value}, by dcp.load."""
     items = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     state = {
         key: torch.empty(item.size, dtype=item.properties.dtype) if hasattr(item, "size") else None
         for key, item in items.items()
+        if hasattr(item, "size") or not only_tensors
     }
     dcp.load(state, checkpoint_id=folder, no_dist=True)
     return state
@@ -128,7 +133,11 @@ def test_dcp(ckptfs, case, view):
         return
     rows, index = tree_checks.expected_rows(case), tree_checks.index(tree)
     source_is_dcp = any(case.rglob("*.distcp"))
-    items = load_every_item(tree / view / "export" / "dcp")
+    is_megatron = source_is_dcp and case.name.startswith("megatron-")
+    if is_megatron:  # The export keeps its layout: steps are in the groups, and states may be in buckets or cells.
+        kept = ("model/",) if case.name in SAVED_BY_MEGATRON_LM else ("model/", "optim/")
+        rows = {path: row for path, row in rows.items() if path.startswith(kept) and not path.endswith("/step")}
+    items = load_every_item(tree / view / "export" / "dcp", only_tensors=is_megatron)
     found = {path: tree_checks.as_tensor(items[dcp_key(path, index[path], source_is_dcp)]) for path in rows}
     # TorchRec saves a copy of `iter` for each shard, so there must be as many as the view has ranks.
     for path in rows:
