@@ -46,6 +46,10 @@ def a_third_of(limit):
     return lambda run: runs.Sample(limit(run).seconds / 3)
 
 
+def read_three_write_one(run):
+    return runs.Sample((2 * read(run).seconds + copy(run).seconds) / 3)
+
+
 def start(run):
     return runs.timed(run, [run.program, "--version"])
 
@@ -64,6 +68,8 @@ JOBS = {
     "zero3-weights": Job("ZeRO-3 to its weights", a_third_of(copy), "copy"),
     "zero3-universal": Job("ZeRO-3 to a universal checkpoint", *COPY),
     "mapped": Job("torchtitan to Hugging Face's layout", *COPY),
+    "merge": Job("mean of three checkpoints", read_three_write_one, "read, copy"),
+    "orbax-export": Job("Orbax to one `.pt`", *COPY),
     "resume-dcp": Job("`dcp.load` from the mount", *READ),
     "resume-deepspeed": Job("DeepSpeed resumes from the mount", *READ),
     "resume-pretrained": Job("`from_pretrained` from the mount", a_third_of(read), "read"),

@@ -28,26 +28,25 @@ static void write_pattern(struct buffer *text, const struct draw *draw, const in
 
 static void draw_rule(struct draw *draw, struct buffer *text)
 {
-    static const char *const SUMS[] = {"p0+pad", "p0+p1+pad", "p0+p1+p2+pad"}, *const TERMS[] = {"p0", "p1", "p2"};
     static const int IN_ORDER[] = {0, 1, 2, 3, 4};
     *draw = (struct draw){.count = (int)random_between(1, MOST_FACTORS), .parts = (int)random_between(1, 3)};
     draw->cut = (int)random_below((size_t)draw->count);
-    CHECK(draw->parts >= 1 && draw->parts <= 3);
     buffer_puts(text, "arch drawn\n");
     for (int k = 0; k < draw->count; k++)
         buffer_printf(text, "size f%d = %d\n", k, (int)(draw->length[k] = random_between(1, 4)));
     draw->length[draw->cut] = draw->padding = random_between(0, 2);
     for (int p = 0; p < draw->parts; p++) {
-        draw->length[draw->cut] += draw->part_length[p] = random_between(1, 3);
-        buffer_printf(text, "size p%d = %d\n", p, (int)draw->part_length[p]);
+        int64_t length = draw->part_length[p] = random_between(1, 3);
+        draw->length[draw->cut] += length;
+        buffer_printf(text, "size p%d = %d\n", p, (int)length);
     }
     buffer_puts(text, "own");
-    write_pattern(text, draw, IN_ORDER, SUMS[draw->parts - 1]);
+    write_pattern(text, draw, IN_ORDER, draw->parts == 1 ? "p0+pad" : draw->parts == 2 ? "p0+p1+pad" : "p0+p1+p2+pad");
     for (int p = 0; p < draw->parts; p++) {
         memcpy(draw->order[p], IN_ORDER, sizeof IN_ORDER);
         random_shuffle(draw->order[p], (size_t)draw->count, sizeof(int));
         buffer_printf(text, "%s part%d", p ? "," : " =", p);
-        write_pattern(text, draw, draw->order[p], TERMS[p]);
+        write_pattern(text, draw, draw->order[p], (char[]){'p', (char)('0' + p), 0});
     }
 }
 
