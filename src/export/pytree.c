@@ -148,7 +148,7 @@ void pytree_note_options(struct export *export)
             value_repr(&text, value_get(options, shown[i]));
         }
         report_note(report, "has no options, since a JAX job sets them in its code; a group of the source had %s",
-                    text.length ? text.data : "others");
+                    text.length ? buffer_text(&text) : "others");
         buffer_free(&text);
         check_decoupled(options, report);
     }

@@ -255,10 +255,10 @@ for step in range(40):
 
 @test "ensure_weight_tying keeps a tie only where PEFT has kept it" {
 	forge '
-safetensors("base/model.safetensors", {"transformer.wte.weight": T([2, 1], [1, 2]), "transformer.fc.weight": T([2, 3])})
+safetensors("base/model.safetensors", {"transformer.wte.weight": T([2, 1], [1, 2]), "transformer.h.0.mlp.c_fc.weight": T([2, 3])})
 write("base/config.json", b"{\"model_type\": \"gpt2\", \"architectures\": [\"GPT2LMHeadModel\"], \"tie_word_embeddings\": true}")
 for folder, copies in {"one": ["transformer.wte"], "both": ["transformer.wte", "lm_head"]}.items():
-    weights = {"transformer.fc.lora_A": T([1, 3]), "transformer.fc.lora_B": T([2, 1])} | {c: T([2, 1], [7, 8]) for c in copies}
+    weights = {"transformer.h.0.mlp.c_fc.lora_A": T([1, 3]), "transformer.h.0.mlp.c_fc.lora_B": T([2, 1])} | {c: T([2, 1], [7, 8]) for c in copies}
     safetensors(f"{folder}/adapter_model.safetensors", {f"base_model.model.{k}.weight": v for k, v in weights.items()})'
 	echo '{"peft_type": "LORA", "r": 1, "modules_to_save": ["wte"], "ensure_weight_tying": true}' >config.json
 	ckptfs merge base --lora one --lora-config config.json -o untied
