@@ -3,6 +3,10 @@ Which pages a run gets is then luck. So each run starts just after enough memory
 
 import mmap
 
+POPULATE_WRITE = 23  # Python has no name for this advice, which Linux takes from 5.14.
+
 
 def warm(size):
-    mmap.mmap(-1, max(size, 1 << 20), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    with mmap.mmap(-1, max(size, 1 << 20), flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)  # Small pages would take ten times as long.
+        memory.madvise(POPULATE_WRITE)
