@@ -263,6 +263,16 @@ static void write_for_stage3(struct torch_writer *writer, const struct export *e
     pickle_close_dict(pickle);
 }
 
+/* From 0.20.4, groups that come without their members' names must be as many as the engine's. An engine has no empty
+ * group, and only one optimizer. */
+static bool may_have_other_groups(const struct export *export, const struct summary *summary)
+{
+    bool may = summary->blank_count || export->model->from->optimizers.count > 1;
+    for (size_t g = 0; g < value_length(summary->members); g++)
+        may |= value_length(value_at(summary->members, g)) == 0;
+    return may;
+}
+
 static void build_summary(const struct export *export, const struct export_file *file, struct vfile *out)
 {
     const struct summary *summary = file->subject;
@@ -278,7 +288,7 @@ static void build_summary(const struct export *export, const struct export_file 
         pickle_op(pickle, OP_EMPTY_DICT);
         pickle_op(pickle, OP_APPEND);
     }
-    if (summary->blank_count) { /* From 0.20.4, the number of groups must otherwise be the optimizer's. */
+    if (may_have_other_groups(export, summary)) {
         pickle_string(pickle, "param_group_param_names");
         torch_writer_value(&writer, export->model, summary->members, UNPICKLER_FREE);
     }

@@ -32,7 +32,13 @@ INEXACT = {"torch-lightning-averaging": "an average of the weights", "torch-torc
 
 def load(shapes, stage, folder):
     model = small_nets.Bag({name: torch.zeros(shape) for name, shape in shapes.items()}, trainable=shapes)
-    engine = zero_jobs.start(model, torch.optim.AdamW(model.parameters()), zero_jobs.zero(stage) | zero_jobs.UNIVERSAL)
+    # DeepSpeed wants as many groups as were saved. The first takes the parameters that no group lists.
+    saved = json.loads((folder.parents[1] / "param_groups.json").read_text())
+    group_of = {name: number for number, group in enumerate(saved) for name in group["params"]}
+    groups = [{"params": []} for _ in saved or [None]]
+    for name, parameter in model.named_parameters():
+        groups[group_of.get(name, 0)]["params"].append(parameter)
+    engine = zero_jobs.start(model, torch.optim.AdamW(groups), zero_jobs.zero(stage) | zero_jobs.UNIVERSAL)
     assert engine.load_checkpoint(str(folder))[0]
     return tree_checks.by_path({}, zero_jobs.states(engine))
 
