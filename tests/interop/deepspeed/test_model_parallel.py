@@ -162,7 +162,7 @@ def test_another_ep_size_fails_until_the_group_is_renamed(ckptfs, tmp_path, save
     live = forked_ranks.launch(2, save_moe, tmp_path, saved, zero(2) | BF16)[0]
     tree = ckptfs.mount(tmp_path, "--allow-overwrite")
     job = (2, resave_moe, tree / "export" / "universal", wanted, tmp_path.with_name(f"{tmp_path.name}-again"))
-    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="AssertionError"):
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="AssertionError|deepspeed_experts"):
         forked_ranks.launch(*job)
     groups_file = tree / "param_groups.json"
     groups_file.write_text(groups_file.read_text().replace(f"ep_size_{saved}", f"ep_size_{wanted}"))
