@@ -98,11 +98,6 @@ void fit_free(struct fit *fit)
     pickle_free(fit->heap);
 }
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 static void free_parts(void *context)
 {
     struct model_parts *parts = context;
@@ -116,7 +111,7 @@ const struct model *assemble_in(struct arena *arena, struct model_parts *parts)
     *parts = (struct model_parts){0};
     arena_defer(arena, free_parts, kept);
     struct model *model = model_assemble(kept, arena);
-    arena_defer(arena, drop_model, model);
+    model_keep(arena, model);
     return model;
 }
 
@@ -346,9 +341,9 @@ static const struct model *with_missing_states(struct fit *fit, const struct mod
 {
     const struct model *planned =
         edited(model, (struct edit){.kind = EDIT_OPTIMIZER, .optimizer = fit->source->chosen});
-    arena_defer(&fit->arena, drop_model, (void *)planned);
+    model_keep(&fit->arena, planned);
     model = prime_in_memory(planned, planned, report);
-    arena_defer(&fit->arena, drop_model, (void *)model);
+    model_keep(&fit->arena, model);
     return model;
 }
 

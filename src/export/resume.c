@@ -10,14 +10,9 @@
 #include "model/optax.h"
 #include "tensor/derive.h"
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 const struct model *export_keep(struct export *export, const struct model *model)
 {
-    arena_defer(&export->arena, drop_model, (void *)model);
+    model_keep(&export->arena, model);
     return model;
 }
 

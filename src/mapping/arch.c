@@ -15,11 +15,6 @@ struct route {
     struct error *err;
 };
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 int arch_check_map(const struct embedded *file, struct error *err)
 {
     struct mapping mapping;
@@ -268,7 +263,7 @@ static const struct model **unstack_template(struct route *route, const struct m
     levels[0] = like && text_is(sure_arch(guess_arch(route, like)), mapping->arch) ? like : NULL;
     for (size_t i = 0; i < mapping->stacks.count && levels[i]; i++) {
         levels[i + 1] = stack_undo(mapper, &mapping->stacks.at[i], levels[i], route->err);
-        arena_defer(&mapper->arena, drop_model, (void *)levels[i + 1]);
+        model_keep(&mapper->arena, levels[i + 1]);
         if (!levels[i + 1])
             advance(route, NULL);
     }

@@ -20,11 +20,6 @@ static void free_problems(void *problems)
     problems_free(problems);
 }
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 static void drop_pool(void *pool)
 {
     pool_drop(pool);
@@ -50,7 +45,7 @@ static const struct model *edited(struct merging *merging, const struct model *m
     struct editor *editor = editor_begin(model, NULL);
     editor_apply(editor, edit, &(struct error){0});
     model = editor_end(editor, 0);
-    arena_defer(merging->arena, drop_model, (void *)model);
+    model_keep(merging->arena, model);
     return model;
 }
 
@@ -106,7 +101,7 @@ int merging_take(struct merging *merging, const struct model *model, bool uses_a
     const struct provenance *from = model->from;
     struct error stale;
     *ingredient = (struct ingredient){.path = from->path, .model = model_hold(model), .decoded = model};
-    arena_defer(merging->arena, drop_model, (void *)model);
+    model_keep(merging->arena, model);
     if (from->traits.lost_weights && !model->is_filtered)
         return fail(err, EIO, "%s: has lost weights: %s", from->path, problems_first(from->problems, merging->arena));
     if (from->traits.lost_states && !model->is_filtered && model->master_count && !merging->options->inexact)
@@ -140,7 +135,7 @@ const struct model *merging_map(struct merging *merging, const struct model *mod
         return model;
     const struct model *mapped = arch_convert(model, ARCH_HF, &options, merging->problems, err);
     if (mapped)
-        arena_defer(merging->arena, drop_model, (void *)mapped);
+        model_keep(merging->arena, mapped);
     else
         error_prefix(err, "%s", model->from->path);
     return mapped;

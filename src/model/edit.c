@@ -512,17 +512,12 @@ struct editor *editor_begin(const struct model *base, struct problems *notes)
     return editor;
 }
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 int editor_apply(struct editor *editor, const struct edit *edit, struct error *err)
 {
     bool borrows = EDITS[edit->kind].borrows;
     assert(borrows ? !editor->replans : !editor->borrows);
     if (borrows && !editor->borrows)
-        arena_defer(editor->builder.arena, drop_model, (void *)model_hold(editor->builder.base));
+        model_keep(editor->builder.arena, model_hold(editor->builder.base));
     editor->borrows |= borrows;
     return EDITS[edit->kind].apply(editor, edit, err);
 }

@@ -233,3 +233,13 @@ const struct entry *param_master(const struct model *model, const struct param *
         master = param_state(model_param_at(model, weight->tied_to), MASTER);
     return master && weight && shape_equal(&master->tensor->shape, &weight->tensor->shape) ? master : NULL;
 }
+
+static void drop_model(void *model)
+{
+    model_drop(model);
+}
+
+void model_keep(struct arena *arena, const struct model *model)
+{
+    arena_defer(arena, drop_model, (void *)model);
+}

@@ -114,6 +114,8 @@ void model_parts_free(struct model_parts *parts);
 struct model *model_assemble(struct model_parts *parts, struct arena *arena) NEVER_NULL;
 const struct model *model_hold(const struct model *model);
 void model_drop(const struct model *model);
+/* Hands a reference, which may be NULL, to the arena. */
+void model_keep(struct arena *arena, const struct model *model);
 
 /* These give NULL for NONE, for a hole and for an unknown name. What they give lives as long as the model. */
 const struct param *model_param_at(const struct model *model, int64_t number);

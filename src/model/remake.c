@@ -26,11 +26,6 @@ struct remake {
     VEC(struct entry) new_extras;
 };
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 static void free_heap(void *heap)
 {
     pickle_free(heap);
@@ -49,7 +44,7 @@ struct remake *remake_begin(const struct model *base, struct remake_options opti
     *remake = (struct remake){.base = base, .options = options, .pool = pool_new(), .heap = pickle_new()};
     struct arena *arena = remake_arena(remake);
     struct model_parts *parts = remake->parts = arena_new(arena, struct model_parts);
-    arena_defer(arena, drop_model, (void *)model_hold(base));
+    model_keep(arena, model_hold(base));
     arena_defer(arena, free_heap, remake->heap);
     arena_defer(arena, free_parts, parts);
     remake->heirs = xcalloc(base->params.count, sizeof *remake->heirs);

@@ -201,11 +201,6 @@ int edits_store(struct overlay *overlay, const struct model *planned_on, const s
 
 /* Undoing. */
 
-static void drop_json(void *json)
-{
-    json_decref(json);
-}
-
 /* Gives the path of a write that was made after the command and rests on it, or NULL. */
 static const char *find_later_write(struct overlay *overlay, int64_t command)
 {
@@ -216,7 +211,7 @@ static const char *find_later_write(struct overlay *overlay, int64_t command)
     for (sqlite3_stmt *edits = database_query(db, "SELECT steps FROM edits WHERE command = ?", "i", command);
          database_next(db, edits);) {
         json_t *steps = json_from_text(column_text(edits, 0));
-        arena_defer(&overlay->arena, drop_json, steps);
+        json_keep(&overlay->arena, steps);
         surgery_subjects(steps, &subjects);
     }
     find_rows(overlay->current, &subjects, false, &rows);

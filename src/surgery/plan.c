@@ -137,11 +137,6 @@ int entry_axis(const struct entry *entry, int axis, int *own, struct error *err)
         entry->path, shape_text(&entry->tensor->shape).text, entry->fqn);
 }
 
-static void drop_model(void *model)
-{
-    model_drop(model);
-}
-
 static void free_heap(void *heap)
 {
     pickle_free(heap);
@@ -204,7 +199,7 @@ static int plan_request(struct planner *planner, struct error *err)
     const struct model *next = surgery_apply(planner->model, planner->surgery, 1, err);
     if (!next)
         return -1;
-    arena_defer(planner->arena, drop_model, (void *)next);
+    model_keep(planner->arena, next);
     planner->model = next;
     return 0;
 }
@@ -213,7 +208,7 @@ int edit_plan_make(struct edit_plan *plan, const struct model *model, const edit
 {
     struct planner planner = {.plan = plan, .model = model, .arena = &plan->arena, .heap = pickle_new()};
     arena_defer(&plan->arena, free_heap, planner.heap);
-    arena_defer(&plan->arena, drop_model, (void *)model_hold(model));
+    model_keep(&plan->arena, model_hold(model));
     vec_each (request, requests) {
         planner.request = request;
         if (plan_request(&planner, err) < 0)
