@@ -90,13 +90,18 @@ static void release_values(void *overlay)
     overlay_release_values(overlay);
 }
 
+bool node_reads_overlay(const struct node *node)
+{
+    bool reads_values = node->kind == KIND_EXPORT || (node->entry && node->entry->changed_ns);
+    return reads_values && node_model(node)->patched_count;
+}
+
 struct vfile *node_open(const struct node *node, const char *path)
 {
     struct vfile *file = build(node);
     if (node->kind == KIND_EXPORT)
         note_export(node, path);
-    bool reads_values = node->kind == KIND_EXPORT || (node->entry && node->entry->changed_ns);
-    if (reads_values && node_model(node)->patched_count) {
+    if (node_reads_overlay(node)) {
         overlay_keep_values(node->subtree->checkpoint->overlay);
         arena_defer(&file->arena, release_values, node->subtree->checkpoint->overlay);
     }

@@ -27,6 +27,22 @@ struct reader *reader_open(struct node *node, const char *path, bool caller_read
     return reader;
 }
 
+/* From the first open on, no written value leaves the disk, so what the second look finds is safe. */
+struct reader *reader_open_newest(struct node *node, const char *path, bool caller_reads_ahead)
+{
+    struct reader *reader = reader_open(node, path, caller_reads_ahead);
+    struct node newest = {0};
+    struct error ignored;
+    if (node_reads_overlay(&reader->node) && tree_resolve(reader->node.tree, path, 0, &newest, &ignored) == 0 &&
+        newest.type == NODE_FILE && newest.subtree != reader->node.subtree) {
+        struct reader *earlier = reader;
+        reader = reader_open(&newest, path, caller_reads_ahead);
+        reader_drop(earlier);
+    }
+    node_release(&newest);
+    return reader;
+}
+
 struct reader *reader_share(struct reader *owner)
 {
     struct reader *reader = new_reader(owner->near_blocks);

@@ -30,6 +30,9 @@ struct reader {
 
 /* Takes over the node. A caller that reads ahead, as the page cache does, keeps two cores busy by itself. */
 struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead) NEVER_NULL;
+/* The same, where writers are at work. One may have replaced the value and removed its data since the node was
+ * resolved, and the reader's node is then what `path`, from the top of the tree, leads to now. */
+struct reader *reader_open_newest(struct node *node, const char *path, bool caller_reads_ahead) NEVER_NULL;
 /* Another reader of the same bytes, with a position of its own. It does not build the file again. */
 struct reader *reader_share(struct reader *owner) NEVER_NULL;
 struct reader *reader_hold(struct reader *reader);

@@ -79,6 +79,8 @@ int64_t node_time(const struct node *node);
 /* Whether its contents can change without any write, as a list of problems does. */
 bool node_is_report(const struct node *node);
 bool node_is_export(const struct node *node);
+/* Whether a file may hold values that were written, whose data goes when they are replaced. */
+bool node_reads_overlay(const struct node *node);
 bool node_is_missing(const struct node *node);
 bool node_is_unlisted_view(const struct node *node);
 /* The export that a node of KIND_EXPORT belongs to, and the file that it is, or NULL for a folder. */

@@ -35,9 +35,9 @@ static void open_contents_locked(struct vfs *vfs, struct handle *handle, struct 
 static void open_first(struct vfs *vfs, struct inode *inode, const char *path, struct node *node, struct vfs_file *file)
 {
     struct stat status;
-    uint64_t version = version_of(node);
-    describe_node(vfs, path, node, &status);
-    struct reader *contents = reader_open(node, path, !bypasses_cache(vfs, path));
+    struct reader *contents = reader_open_newest(node, path, !bypasses_cache(vfs, path));
+    uint64_t version = version_of(&contents->node);
+    describe_node(vfs, path, &contents->node, &status);
     lock_take(&vfs->lock);
     struct handle *handle = handle_new_locked(vfs, inode);
     if (!inode->contents) {
@@ -241,6 +241,20 @@ static int read_attribute(const struct node *node, const char *name, bool length
     return 0;
 }
 
+/* A written value must stay on the disk while it is digested. Returns NULL, and leaves the node, if there is none. */
+static struct reader *keep_value(struct vfs *vfs, struct inode *inode, struct node *node)
+{
+    if (!node_region(node) || !node_reads_overlay(node))
+        return NULL;
+    lock_take(&vfs->lock);
+    struct reader *reader = inode->contents ? reader_hold(inode->contents) : NULL;
+    lock_release(&vfs->lock);
+    char *path = inode_path(vfs, inode, NULL);
+    reader = reader ? reader : reader_open_newest(node, path, false);
+    free(path);
+    return reader;
+}
+
 int vfs_getxattr(struct vfs *vfs, struct inode *inode, const char *name, bool length_only, struct buffer *value,
                  struct error *err)
 {
@@ -248,7 +262,9 @@ int vfs_getxattr(struct vfs *vfs, struct inode *inode, const char *name, bool le
     /* The kernel asks for security.capability before every write, which must not cost a walk down the tree. */
     if (!text_after(name, "user.") || node_of(vfs, inode, &node, err) < 0)
         return no_attribute(name, err);
-    int rc = read_attribute(&node, name, length_only, value, err);
+    struct reader *keeper = text_is(name, "user.xxh128") ? keep_value(vfs, inode, &node) : NULL;
+    int rc = read_attribute(keeper ? &keeper->node : &node, name, length_only, value, err);
+    reader_drop(keeper);
     node_release(&node);
     return rc;
 }

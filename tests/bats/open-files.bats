@@ -112,6 +112,31 @@ for reader in readers:
 assert not faults, faults'
 }
 
+@test "a value that is dropped while its file is being opened gives way to the one after it" {
+	mount_in_foreground a.safetensors --allow-overwrite
+	# With the readers' lock, the test does what a sweep would, just when the daemon has found the value.
+	DAEMON=$DAEMON PATIENCE=$PATIENCE with_put '
+import concurrent.futures, fcntl, glob, time
+def patch():
+    with open(W, "r+b") as file:
+        return file.read()
+for look in (read, lambda: read("mnt/export/model.safetensors"), patch, lambda: os.getxattr(W, "user.xxh128")):
+    saved = look()
+    put(1)
+    (folder,) = glob.glob("data/**/overlay", recursive=True)
+    with concurrent.futures.ThreadPoolExecutor() as pool, open(f"{folder}/readers.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        looked = pool.submit(look)
+        deadline = time.monotonic() + float(os.environ["PATIENCE"])
+        while not any("->" in words and os.environ["DAEMON"] in words for words in map(str.split, open("/proc/locks"))):
+            assert time.monotonic() < deadline and not looked.done(), "the daemon did not wait for the lock"
+            time.sleep(0.01)
+        subprocess.run([os.environ["CKPTFS"], "revert", "a.safetensors"], check=True)
+        for file in glob.glob(f"{folder}/data/*"):
+            os.remove(file)
+    assert looked.result() == saved'
+}
+
 @test "writers that patch one file at the same time keep each other's changes" {
 	mount_at mnt a.safetensors --allow-overwrite
 	with_put '
