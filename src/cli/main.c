@@ -6,6 +6,7 @@
 #include "base/checked.h"
 #include "base/nearest.h"
 #include "cli/cli.h"
+#include "store/nearby.h"
 
 static const struct command *const COMMANDS[] = {
     &COMMAND_CONVERT, &COMMAND_MERGE,  &COMMAND_MOUNT,    &COMMAND_UNMOUNT, &COMMAND_INFO,   &COMMAND_LS,
@@ -84,6 +85,8 @@ static int run_command(struct invocation *call, int count, char **words, struct 
     if (call->operands.count < command->least || call->operands.count > command->most)
         return fail(err, EINVAL, "usage: ckptfs %s %s; see `ckptfs %s --help`", command->name, command->operands,
                     command->name);
+    if (!(command->takes & TAKES_MOUNT))
+        nearby_enable();
     return command->run(call, err);
 }
 

@@ -72,7 +72,7 @@ const struct array *item_read_small(struct packed item, uint8_t bytes[SMALL_ITEM
     static _Thread_local size_t newest;
     struct error ignored;
     size_t length = item.window.length;
-    if (item.packing || length > SMALL_ITEM_BYTES || window_read_afresh(item.window, 0, bytes, length, &ignored) < 0)
+    if (item.packing || length > SMALL_ITEM_BYTES || nearby_read(item.window, bytes, &ignored) < 0)
         return NULL;
     size_t directory = zip_blank_checksums(bytes, length);
     if (!directory || length - directory > FRAME_END_BYTES)

@@ -3,11 +3,12 @@
 #pragma once
 
 #include "codec/array.h"
+#include "store/nearby.h"
 
 /* Reads the header alone. Safe from any thread. */
 int item_locate(struct packed item, struct array *array, struct error *err);
 
-enum { SMALL_ITEM_BYTES = 8 << 10 };
+enum { SMALL_ITEM_BYTES = NEARBY_MOST_BYTES };
 
 /* Reads a small item whole, with one read, into `bytes`, where its first element is then at the result's `skip`. The
  * result has no storage and no CRC, and is valid until this thread calls again. It is NULL for an item that is larger,

@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include "base/checked.h"
+#include "store/nearby.h"
 #include "store/watch.h"
 
 enum { SAMPLE_BYTES = 4096 };
@@ -81,6 +82,7 @@ void file_free(struct file *file)
     if (!file)
         return;
     descriptor_close(&file->descriptor);
+    nearby_free(file->nearby);
     watch_end(file->watch);
     free(file->fault);
     free(file->path);

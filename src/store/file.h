@@ -45,6 +45,10 @@ struct file {
     struct stream *stream;
     int (*read_stream)(struct file *file, uint64_t offset, void *bytes, size_t length, struct error *err);
 
+    /* These are private to nearby.c. */
+    _Atomic(struct nearby *) nearby;
+    atomic_uint small_reads;
+
     /* The rest is private to file.c. */
     struct descriptor descriptor;
     struct watch *watch;

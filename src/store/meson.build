@@ -4,6 +4,7 @@ core_sources += files(
   'disk.c',
   'file.c',
   'fileset.c',
+  'nearby.c',
   'permissions.c',
   'spill.c',
   'storage.c',

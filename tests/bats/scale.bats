@@ -30,3 +30,20 @@ group = {"lr": 0.1, "momentum": 0.9, "dampening": 0, "nesterov": False, "params"
 torch_save("a.pt", {"model": model, "optimizer": {"state": state, "param_groups": [group]}})'
 	equal "$(ckptfs cat a.pt optim/p12345/momentum_buffer.bin | floats)" 12345
 }
+
+@test "small items are read together with their neighbours, and each keeps its own value" {
+	# Their sizes vary, so that items end on both sides of a block's edge, and some are too large to be shared.
+	forge '
+model = {f"w{n}": T([2, n * 37 % 2000 + 1], range(n, n + 2 * (n * 37 % 2000 + 1)), ways=2) for n in range(300)}
+model |= {f"tiny{n}": T([2], [7, 8], ways=2) for n in range(2000)}
+dcp("ckpt", {"model": model}); safetensors("expected.safetensors", model)'
+	ckptfs export ckpt export/model.safetensors out.safetensors
+	ckptfs diff out.safetensors expected.safetensors >differences
+	export ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0 # The leak checker does not work under strace.
+	strace -f -qq -y -e trace=pread64 -o trace "$CKPTFS" stats ckpt 'model/tiny*' >table
+	(($(grep -c distcp trace) < 2000)) || fail "4,000 items took $(grep -c distcp trace) reads"
+	truncate -s -3000 ckpt/__1_0.distcp
+	equal "$(ckptfs cat ckpt model/tiny1990.bin | floats)" "7 8"
+	run ckptfs stats ckpt 'model/tiny*'
+	[[ $status != 0 && $output == *"__1_0.distcp: is cut short"* ]] || fail "$output"
+}
