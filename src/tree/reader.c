@@ -61,7 +61,7 @@ struct reader *reader_hold(struct reader *reader)
 
 static void free_block(struct ahead_block *block)
 {
-    if ((block->state != BLOCK_READY && block->state != BLOCK_FAILED) || block->borrowers)
+    if (block->state == BLOCK_FREE || block->state == BLOCK_LOADING || block->state == BLOCK_SPENT || block->borrowers)
         return;
     slab_give_back(block->bytes);
     block->state = BLOCK_SPENT;
@@ -72,11 +72,12 @@ void reader_drop(struct reader *reader)
     if (!reader || --reader->references > 0)
         return;
     lock_take(&reader->lock);
-    for (struct ahead_block *block = reader->blocks; block < reader->blocks + AHEAD_BLOCKS; block++) {
-        while (block->state == BLOCK_LOADING)
-            lock_wait(&reader->lock, &reader->arrived);
-        free_block(block);
-    }
+    for (size_t i = 0; i < AHEAD_BLOCKS; i++) /* What has not been begun is no longer worth gathering. */
+        free_block(&reader->blocks[i]);
+    while (reader->jobs)
+        lock_wait(&reader->lock, &reader->arrived);
+    for (size_t i = 0; i < AHEAD_BLOCKS; i++)
+        free_block(&reader->blocks[i]);
     lock_release(&reader->lock);
     if (reader->owner) {
         reader_drop(reader->owner);
@@ -97,15 +98,32 @@ static int read_block(void *context, struct error *err)
                       block->bytes + block->first, err);
 }
 
-static void load_block(void *argument)
+/* Gives the lock up meanwhile. */
+static void load_locked(struct ahead_block *block)
 {
-    struct ahead_block *block = argument;
     struct reader *reader = block->reader;
     struct error ignored; /* Whoever needs these bytes reads them again, and gets the error that concerns them. */
+    block->state = BLOCK_LOADING;
+    lock_release(&reader->lock);
     int rc = memory_guard(read_block, block, &ignored);
     lock_take(&reader->lock);
     block->state = rc < 0 ? BLOCK_FAILED : BLOCK_READY;
     pthread_cond_broadcast(&reader->arrived);
+}
+
+/* A job loads the first block that is waiting, which need not be the one that it was started for. */
+static void load_next(void *argument)
+{
+    struct reader *reader = argument;
+    struct ahead_block *next = NULL;
+    lock_take(&reader->lock);
+    for (struct ahead_block *block = reader->blocks; block < reader->blocks + AHEAD_BLOCKS; block++)
+        if (block->state == BLOCK_QUEUED && (!next || block->number < next->number))
+            next = block;
+    if (next)
+        load_locked(next);
+    if (--reader->jobs == 0)
+        pthread_cond_broadcast(&reader->arrived);
     lock_release(&reader->lock);
 }
 
@@ -130,10 +148,9 @@ static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
             .bytes = bytes,
             .first = behind,
             .unread = length - behind,
-            .state = BLOCK_LOADING,
+            .state = BLOCK_QUEUED,
         };
-        if (threads_submit(load_block, block) < 0)
-            block->state = BLOCK_FAILED;
+        reader->jobs += threads_submit(load_next, reader) == 0;
     }
 }
 
@@ -149,11 +166,14 @@ static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
         start_blocks(reader, offset + length, reader->near_blocks);
 }
 
-/* NULL unless a block has the byte at `offset`. */
+/* NULL unless a block has the byte at `offset`. A block that no thread has begun is loaded here: a loader's own threads
+ * may hold all the other cores, as OpenMP's do while they spin. */
 static struct ahead_block *borrow(struct reader *reader, uint64_t offset)
 {
     uint64_t number = offset / BLOCK_BYTES;
     struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
+    if (block->number == number && block->state == BLOCK_QUEUED && offset % BLOCK_BYTES >= block->first)
+        load_locked(block);
     while (block->number == number && block->state == BLOCK_LOADING && offset % BLOCK_BYTES >= block->first)
         lock_wait(&reader->lock, &reader->arrived);
     if (block->number == number && block->state == BLOCK_FAILED)

@@ -17,6 +17,7 @@ struct reader {
 
     struct lock lock;
     pthread_cond_t arrived;
+    int jobs; /* So many are with the pool, and will still look at a block. */
     uint64_t expected, streak; /* A sequential read would go on at `expected`, after `streak` bytes in order. */
     struct ahead_block {
         struct reader *reader;
@@ -24,7 +25,7 @@ struct reader {
         char *bytes;
         size_t first, unread; /* The bytes before `first` were not fetched, since they had been read. */
         int borrowers;
-        enum { BLOCK_FREE, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED, BLOCK_SPENT } state;
+        enum { BLOCK_FREE, BLOCK_QUEUED, BLOCK_LOADING, BLOCK_READY, BLOCK_FAILED, BLOCK_SPENT } state;
     } blocks[AHEAD_BLOCKS];
 };
 

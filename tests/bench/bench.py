@@ -23,7 +23,8 @@ from bench_jobs import JOBS
 from bench_memory import warm
 from bench_rows import ROWS
 
-FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 31, 120
+FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 31, 90
+SECONDS_FOR_FEWEST = 15  # A row that is far from its target may stop after this long, with fewer runs.
 source_named = functools.cache(runs.Input)
 
 
@@ -31,7 +32,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="names or globs of the rows to run; all by default")
     parser.add_argument("--list", action="store_true", help="list the rows")
-    parser.add_argument("--runs", type=int, help=f"timed runs of each side; else {FEWEST_RUNS} to {MOST_RUNS}")
+    parser.add_argument("--runs", type=int, help=f"timed runs of each side; else up to {MOST_RUNS}")
     parser.add_argument("--against", type=Path, metavar="PROGRAM", help="make another build the peer of each row")
     parser.add_argument("--tmpfs", default="/dev/shm", metavar="DIR", help="where output goes; it needs 4 GB")
     parser.add_argument("--markdown", action="store_true", help="end with the table of users' jobs, as Markdown")
@@ -72,9 +73,12 @@ def measure(row, options):
             return contender(run)
 
     def enough(count):
-        if options.runs or count < FEWEST_RUNS:
+        if options.runs or not count:
             return count == options.runs
-        return count == MOST_RUNS or time.monotonic() - start > SECONDS_A_ROW or is_settled(result)
+        seconds = time.monotonic() - start
+        if count < FEWEST_RUNS:
+            return seconds > SECONDS_FOR_FEWEST and is_settled(result)
+        return count == MOST_RUNS or seconds > SECONDS_A_ROW or is_settled(result)
 
     for contender, source, _ in sides:
         runs.read_files(source.files())

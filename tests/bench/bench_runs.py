@@ -25,6 +25,9 @@ CACHE = Path(os.environ.get("CKPTFS_DEV_CACHE") or USER_CACHE / "ckptfs-dev") / 
 READ_SIZE = 1 << 20
 SLOW_MS = 5
 
+# The untimed run leaves bytecode, as an installer would. Without it a peer would compile torch at every start.
+os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(CACHE / "bytecode"))
+
 
 class Failed(Exception):
     pass
@@ -117,13 +120,13 @@ def call(words, stdout=subprocess.PIPE, status=0, **options):
     return done.stdout
 
 
-def timed(run, words, stdout=os.devnull, env=None, status=0):
+def timed(run, words, stdout=os.devnull, status=0):
     """Time a whole process. GNU time starts it, since a child of this process would inherit our peak memory."""
     report = run.out.with_name("peak")
     words = [shutil.which("time"), "-q", "-f", "%M", "-o", report, *run.show(words)]
     with open(stdout, "wb") as file:
         start = time.perf_counter()
-        call(words, stdout=file, env=env, status=status)
+        call(words, stdout=file, status=status)
         seconds = time.perf_counter() - start
     return Sample(seconds, peak=1024 * int(report.read_text()))
 
@@ -212,12 +215,9 @@ def cat(run):
 
 
 def python_peer(name, check):
-    # The untimed run leaves bytecode, as an installer would. Without it a peer would compile torch at every start.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode")}
-
     def contender(run):
         log = run.out.with_name("log")
-        sample = timed(run, [run.source.python, HERE / "bench_peers.py", name, run.source.path, run.out], log, env)
+        sample = timed(run, [run.source.python, HERE / "bench_peers.py", name, run.source.path, run.out], log)
         sample.work_seconds = float(log.read_text().split()[-1])
         run.check(check)
         return sample
