@@ -21,11 +21,12 @@ import bench_report as report
 import bench_runs as runs
 from bench_jobs import JOBS
 from bench_memory import warm
-from bench_rows import ROWS
+from bench_rows import ROWS, fresh_bytes
 
-FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 31, 90
+FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 61, 75
 SECONDS_FOR_FEWEST = 15  # A row that is far from its target may stop after this long, with fewer runs.
 source_named = functools.cache(runs.Input)
+used = set()  # the names of the inputs that earlier rows have read
 
 
 def parse_arguments():
@@ -69,7 +70,7 @@ def measure(row, options):
         with runs.new_run(source, options.tmpfs, checked, options.verbose) as run:
             if row.cold:
                 source.evict()
-            warm(min(sum(file.stat().st_size for file in source.files()) * 5 // 4, 3 << 30))
+            warm(fresh_bytes(row, source))
             return contender(run)
 
     def enough(count):
@@ -80,6 +81,9 @@ def measure(row, options):
             return seconds > SECONDS_FOR_FEWEST and is_settled(result)
         return count == MOST_RUNS or seconds > SECONDS_A_ROW or is_settled(result)
 
+    for other in {*map(source_named, used)} - {source for _, source, _ in sides}:
+        other.evict()  # The kernel would otherwise have to make room during the runs.
+    used.update(source.folder.name for _, source, _ in sides)
     for contender, source, _ in sides:
         runs.read_files(source.files())
         once(contender, source, checked=True)
@@ -134,4 +138,5 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with runs.servers:
+        sys.exit(main())

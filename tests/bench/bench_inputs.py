@@ -136,7 +136,7 @@ def save_three_steps(width):
     write_truth((f"model/{name}", mean(name)) for name in weights)
 
 
-def stepped_engine(stage):
+def new_engine(stage):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
     import deepspeed
 
@@ -145,13 +145,13 @@ def stepped_engine(stage):
     model = Model(1024)
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": stage}}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
-    engine.backward(engine(batch()))
-    engine.step()
     return model, engine
 
 
 def save_zero(stage):
-    model, engine = stepped_engine(stage)
+    model, engine = new_engine(stage)
+    engine.backward(engine(batch()))
+    engine.step()
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
     engine.save_checkpoint("ckpt", tag="step1")

@@ -1,12 +1,10 @@
-"""Loads into tensors that exist already. usage: python bench_loads.py LOADER CKPT TRUTH STATE [DIGESTS]
+"""Loads into tensors that exist already. It takes the arguments of main() as bench_forks.serve() does.
 
-Only the load is measured. The last line has its seconds, and how far the resident memory rose above the tensors.
+Only the load is measured. The result is its seconds, and how far the resident memory rose above the tensors.
 """
 
 import hashlib
 import json
-import os
-import sys
 import time
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import ckptfs.torch
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from bench_forks import serve
 from bench_memory import warm
 
 
@@ -39,7 +38,7 @@ def resident(field):
     return 1024 * int(status[field].split()[0])
 
 
-def main(loader, checkpoint, truth_file, state_folder, digests=None):
+def main(loader, checkpoint, truth_file, state_folder, digests):
     truth = json.loads(Path(truth_file).read_text())
     state = {key_of(path): torch.ones(fact["shape"]) for path, fact in truth.items()}
     warm(1 << 30)
@@ -50,9 +49,8 @@ def main(loader, checkpoint, truth_file, state_folder, digests=None):
     if digests:
         found = {path: hashlib.sha256(state[key_of(path)].numpy()).hexdigest() for path in truth}
         Path(digests).write_text(json.dumps(found))
-    print(f"\n{seconds} {beyond}", flush=True)
-    os._exit(0)
+    return seconds, beyond
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(main)

@@ -3,7 +3,7 @@ Which pages a run gets is then luck. So each run starts just after enough memory
 
 import mmap
 
-POPULATE_WRITE = 23  # Python has no name for this advice, which Linux takes from 5.14.
+POPULATE_READ, POPULATE_WRITE = 22, 23  # Python has no names for this advice, which Linux takes from 5.14.
 
 
 def warm(size):

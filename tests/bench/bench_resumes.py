@@ -1,12 +1,10 @@
 """The contenders for resuming from a mount: a real loader reads a new mount, or a folder on disk."""
 
 import json
-import os
-import sys
 
 import bench_checks as checks
 import bench_runs as runs
-from bench_runs import HERE, Input, Sample
+from bench_runs import Input, Sample
 
 
 def dcp_load(run, folder):
@@ -15,17 +13,15 @@ def dcp_load(run, folder):
 
 def trainer(loader, prefix):
     """`prefix` picks the paths of the truth that the loader must end up with."""
-    env = os.environ | {"PYTHONPATH": str(HERE.parent / "interop" / "writers")}
 
     def loaded(source, file):
         expected = {path: fact["digest"]["float32"] for path, fact in source.truth.items() if path.startswith(prefix)}
         checks.require(json.loads(file.read_text()) == expected, "a tensor was loaded with the wrong bytes")
 
     def load(run, folder):
-        words = [sys.executable, HERE / "bench_trainers.py", loader, folder] + [run.out] * run.checked
-        seconds = runs.call(run.show(words), env=env).split()[-1]
+        seconds = runs.call_loader(run, "bench_trainers.py", loader, folder)
         run.check(loaded)
-        return Sample(float(seconds))
+        return Sample(seconds)
 
     return load
 

@@ -1,5 +1,6 @@
 """The rows of the benchmark: what is compared with what, and the target."""
 
+import fnmatch
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,22 @@ class Row:
     cold: bool = False
 
 
+# The memory that a run takes from the kernel, for the rows where that is not about the size of the checkpoint.
+FRESH_BYTES = {
+    ("direct-*", "cast-*", "widen", "stats-*", "timeline-*", "ranks-*", "write-*", "slow-*"): 64 * MIB,
+    ("resume-pretrained", "resume-deepspeed"): 64 * MIB,  # These loaders warm their own.
+    ("many-ls", "many-cat"): 256 * MIB,
+    ("many-stats", "index-*", "scale-pieces-*"): 1024 * MIB,
+}
+
+
+def fresh_bytes(row, source):
+    for patterns, size in FRESH_BYTES.items():
+        if any(fnmatch.fnmatch(row.name, pattern) for pattern in patterns):
+            return size
+    return min(sum(file.stat().st_size for file in source.files()) * 5 // 4, 3072 * MIB)
+
+
 def bounded(_peer):
     return 64 * MIB
 
@@ -45,27 +62,43 @@ CACHED, DIRECT = "--no-direct-io", "--direct-io"
 
 
 def sharded(source, read_target):
-    one = runs.export("optim/{}/{}.npy".format(*ONE_TENSOR), checks.one_tensor)
-    load_one = runs.python_peer("load_one", checks.one_tensor)
-    convert = runs.python_peer("dcp_to_torch_save", checks.state_pt)
-    reduce = runs.python_peer("load_and_reduce", checks.statistics)
-
-    def row(name, work, *rest, **options):
-        return Row(f"{name}-{source}", f"{work} ({source})", source, *rest, **options)
+    def row(name, work, *rest):
+        return Row(f"{name}-{source}", f"{work} ({source})", source, *rest)
 
     cached, direct = runs.read_mount(CACHED), runs.read_mount(DIRECT)
     yield row("read", "read through the page cache", cached, "idle daemon", runs.read_idle(), read_target, bounded)
     yield row("direct", "read with direct I/O", direct, "idle daemon", runs.read_idle(DIRECT), 0.9, bounded)
     cast = runs.read_mount(view="views/dtype=bfloat16", suffix=".bin", dtype="bfloat16", stored=2)
     yield row("cast", "read as bfloat16, in stored bytes", cast, "plain read", runs.read_mount(), 1)
-    yield row("one", "get one tensor out", one, "dcp.load", load_one)
     yield row("export", "export all to state.pt", STATE_PT, "cp -r", runs.cp, 1, bounded)
-    yield row("torch-export", "export all to state.pt", STATE_PT, "dcp_to_torch_save", convert)
     yield row("stats", "stats of everything", runs.stats, "cat", runs.cat, 0.5, bounded)
-    yield row("torch-stats", "stats of everything", runs.stats, "dcp.load, reductions", reduce)
-    yield row("cold-read", "cold: read the mount", runs.read_mount(), "the rank files", runs.read_rank_files, cold=True)
-    yield row("cold-export", "cold: export all to state.pt", STATE_PT, "cp -r", runs.cp, cold=True)
-    yield row("cold-stats", "cold: stats of everything", runs.stats, "cat", runs.cat, cold=True)
+
+
+def scripts():
+    """Against what users would write with torch. These have no target."""
+    one = runs.export("optim/{}/{}.npy".format(*ONE_TENSOR), checks.one_tensor)
+    for name, work, ours, peer_name, script, check in (
+        ("one", "get one tensor out", one, "dcp.load", "load_one", checks.one_tensor),
+        ("torch-export", "export all to state.pt", STATE_PT, "dcp_to_torch_save", "dcp_to_torch_save", checks.state_pt),
+        (
+            "torch-stats",
+            "stats of everything",
+            runs.stats,
+            "dcp.load, reductions",
+            "load_and_reduce",
+            checks.statistics,
+        ),
+    ):
+        yield Row(f"{name}-rows", work, "rows", ours, peer_name, runs.python_peer(script, check))
+
+
+def cold():
+    for name, work, ours, peer_name, peer in (
+        ("read", "read the mount", runs.read_mount(), "the rank files", runs.read_rank_files),
+        ("export", "export all to state.pt", STATE_PT, "cp -r", runs.cp),
+        ("stats", "stats of everything", runs.stats, "cat", runs.cat),
+    ):
+        yield Row(f"cold-{name}", f"cold: {work}", "rows", ours, peer_name, peer, cold=True)
 
 
 def widening():
@@ -183,6 +216,7 @@ def slow_storage():
 PAIRS = zip(sharded("rows", 0.9), sharded("columns", 0.8), strict=True)
 ROWS = [
     *(row for pair in PAIRS for row in pair),
+    *scripts(),
     *resuming(),
     *widening(),
     *zero3(),
@@ -206,4 +240,5 @@ ROWS = [
     *scale.rows(Row, bounded),
     *writes(),
     *slow_storage(),
+    *cold(),
 ]

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import bench_checks as checks
+import bench_forks as forks
 
 HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("CKPTFS_BUILD", HERE.parents[1] / "build")).resolve()
@@ -225,18 +226,35 @@ def python_peer(name, check):
     return contender
 
 
+servers = contextlib.ExitStack()
+
+
+@functools.cache
+def loading_server(script):
+    paths = os.pathsep.join(map(str, [BUILD / "src" / "python", HERE.parent / "interop" / "writers"]))
+    one_rank = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "RANK": "0", "WORLD_SIZE": "1"}
+    return servers.enter_context(
+        forks.server([sys.executable, HERE / script], os.environ | one_rank | {"PYTHONPATH": paths})
+    )
+
+
+def call_loader(run, script, *arguments):
+    """A run that is checked has the loader write its digests to the output."""
+    run.show([script, *arguments])
+    answer = loading_server(script)(*arguments, run.out if run.checked else None)
+    if "error" in answer:
+        raise Failed(f"{script}: {answer['error']}")
+    return answer["result"]
+
+
 def load(loader, folder=None):
     """The time of a load into existing tensors, and its memory beyond them."""
-    env = os.environ | {"PYTHONPATH": str(BUILD / "src" / "python")}
 
     def contender(run):
-        places = [folder or run.source.path, run.source.folder / "truth.json", run.scratch / "state"] + [
-            run.out
-        ] * run.checked
-        words = run.show([sys.executable, HERE / "bench_loads.py", loader, *places])
-        seconds, beyond = call(words, env=env).split()[-2:]
+        places = folder or run.source.path, run.source.folder / "truth.json", run.scratch / "state"
+        seconds, beyond = call_loader(run, "bench_loads.py", loader, *places)
         run.check(checks.digests)
-        return Sample(float(seconds), peak=int(beyond))
+        return Sample(seconds, peak=beyond)
 
     return contender
 

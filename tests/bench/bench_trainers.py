@@ -1,22 +1,22 @@
-"""What a job does when it starts. usage: python bench_trainers.py LOADER CKPT [DIGESTS]
+"""What a job does when it starts. It takes the arguments of main() as bench_forks.serve() does.
 
-Only the load is measured, and its seconds are printed last. DIGESTS gets a digest of each tensor that was loaded.
+Only the load is measured, and the result is its seconds. The file `digests` gets one for each tensor that was loaded.
 """
 
 import hashlib
 import json
-import os
-import sys
 import time
 from pathlib import Path
 
+import bench_inputs
 import torch
+from bench_forks import serve
 from bench_memory import warm
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from transformers import LlamaForCausalLM
 
 
 def from_pretrained(checkpoint):
-    from transformers import LlamaForCausalLM
-
     def work():
         model = LlamaForCausalLM.from_pretrained(checkpoint)
         for weight in model.parameters():  # Weights are mapped, and only read when they are used.
@@ -27,11 +27,8 @@ def from_pretrained(checkpoint):
 
 
 def load_checkpoint(checkpoint):
-    import bench_inputs
-    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
-
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    model, engine = bench_inputs.stepped_engine(stage=2)
+    model, engine = bench_inputs.new_engine(stage=2)
 
     def tensors():
         for name, parameter in model.named_parameters():
@@ -42,19 +39,17 @@ def load_checkpoint(checkpoint):
     return lambda: engine.load_checkpoint(checkpoint) and tensors
 
 
-def main(loader, checkpoint, digests=None):
-    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", RANK="0", WORLD_SIZE="1")
+def main(loader, checkpoint, digests):
     work = globals()[loader](checkpoint)
-    warm(3 << 30)
+    warm(1 << 30 if loader == "from_pretrained" else 3 << 30)
     start = time.perf_counter()
     tensors = work()
     seconds = time.perf_counter() - start
     if digests:
         found = {path: hashlib.sha256(tensor.contiguous().numpy()).hexdigest() for path, tensor in tensors()}
         Path(digests).write_text(json.dumps(found))
-    print(f"\n{seconds}", flush=True)
-    os._exit(0)
+    return seconds
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(main)
