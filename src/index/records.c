@@ -1,10 +1,12 @@
 #include "index/records.h"
 
 #include <assert.h>
+#include <sys/mman.h>
 #include <xxhash.h>
 #include <zstd.h>
 
 #include "base/checked.h"
+#include "base/limits.h"
 #include "codec/pickle_build.h"
 
 /* To keep one more field of the model in the index, add it here as F(member). */
@@ -191,6 +193,17 @@ void record_writer_store(struct record_writer *writer, struct database *db)
     }
 }
 
+/* Every record is about to be written, and the kernel maps pages in one go at half the cost of a fault for each. */
+static void *records_new(size_t count, size_t size)
+{
+    enum { PAGE = 4096, POPULATE_WRITE = 23 }; /* Linux takes this advice from 5.14. */
+    char *records = xcalloc(count, size);
+    size_t lead = (uintptr_t)records % PAGE;
+    if (count * size >= MiB)
+        madvise(records - lead, lead + count * size, POPULATE_WRITE);
+    return records;
+}
+
 char *section_bytes(const struct packed_section *packed, size_t *length)
 {
     *length = (size_t)ZSTD_getFrameContentSize(packed->bytes.data, packed->bytes.length);
@@ -214,7 +227,7 @@ struct pickle *section_heap(const struct packed_section *packed)
 struct stored_tensor *section_tensors(const struct packed_section *packed, const char *texts)
 {
     size_t length;
-    struct stored_tensor *tensors = xcalloc(packed->count, sizeof *tensors);
+    struct stored_tensor *tensors = records_new(packed->count, sizeof *tensors);
     char *bytes = section_bytes(packed, &length);
     const char *at = bytes, *last_name = NULL;
     for (struct stored_tensor *stored = tensors; stored < tensors + packed->count; stored++) {
@@ -250,7 +263,7 @@ void *section_records(enum section section, const struct packed_section *packed,
 {
     const struct record_kind *kind = &KINDS[section];
     size_t length;
-    char *records = xcalloc(packed->count, kind->size), *bytes = section_bytes(packed, &length);
+    char *records = records_new(packed->count, kind->size), *bytes = section_bytes(packed, &length);
     const char *at = bytes;
     uint64_t numbers[MOST_FIELDS] = {0};
     for (char *record = records; record < records + packed->count * kind->size; record += kind->size) {

@@ -154,6 +154,20 @@ static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
     }
 }
 
+/* Gathering ahead pays only on a core that no reader needs. Otherwise the blocks just leave the cache while they wait.
+ * How many others read between two turns of one reader tells how many are at work. */
+static bool has_spare_core(struct reader *reader)
+{
+    enum { ONE = 256, SMOOTHING = 8 };
+    static _Atomic uint64_t turns;
+    static _Atomic int64_t others; /* This is an average, in units of 1 / ONE. */
+    uint64_t turn = ++turns, cores = threads_count();
+    if (reader->turn)
+        others += ((int64_t)min_u64(turn - reader->turn - 1, 4 * cores) * ONE - others) / SMOOTHING;
+    reader->turn = turn;
+    return 1 + (others + ONE / 2) / ONE < (int64_t)cores;
+}
+
 static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
 {
     enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* Reading only a header starts nothing. */
@@ -162,7 +176,7 @@ static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
     reader->expected = offset + length;
     if (in_order && reader->streak >= SLOW_STREAK && storage_is_slow())
         start_blocks(reader, offset, AHEAD_BLOCKS);
-    else if (in_order && reader->streak >= QUICK_STREAK && storage_width() > 1)
+    else if (in_order && reader->streak >= QUICK_STREAK && storage_width() > 1 && has_spare_core(reader))
         start_blocks(reader, offset + length, reader->near_blocks);
 }
 

@@ -17,8 +17,9 @@ struct reader {
 
     struct lock lock;
     pthread_cond_t arrived;
-    int jobs; /* So many are with the pool, and will still look at a block. */
+    int jobs;                  /* So many are with the pool, and will still look at a block. */
     uint64_t expected, streak; /* A sequential read would go on at `expected`, after `streak` bytes in order. */
+    uint64_t turn;             /* Among the long reads of all readers, the number of its last; 0 before the first. */
     struct ahead_block {
         struct reader *reader;
         uint64_t number;
