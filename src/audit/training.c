@@ -142,7 +142,8 @@ static void check_states(const struct model *model, struct findings *findings)
     if (lacking && model->from->keys.count)
         findings_add(
             findings, about(NULL, PROBLEM_DAMAGE),
-            "%zu parameters have no state, such as %s, so loading stops at \"Missing key\"; `ckptfs prime` makes it",
+            "%zu parameters have no state, such as %s, so loading stops at \"Missing key\"; `ckptfs prime` makes it "
+            "in the overlay, which check ignores, so resume from an export or a mount",
             lacking, first);
 }
 

@@ -110,7 +110,8 @@ static bool check_step(struct invocation *call, const struct history *history, c
     findings_init(&findings);
     if (!step)
         findings_add(&findings, (struct finding){.severity = PROBLEM_NOTE, .rank = -1},
-                     "its save has not finished, so it is skipped");
+                     "its save has not finished, or was damaged in the last ten minutes, so it is skipped; check it by "
+                     "itself to see what it lacks");
     else if (history_open(step, &call->settings, NULL, &root, &err) < 0)
         findings_add(&findings, (struct finding){.severity = PROBLEM_DAMAGE, .rank = -1}, "%s", err.text);
     else

@@ -26,6 +26,8 @@ static int check_options(struct invocation *call, struct error *err)
                     call->dtype ? "--dtype" : "--world-size");
     if (exports->megatron_args && !(exports->target && exports->target->plan == plan_megatron))
         return fail(err, EINVAL, "--megatron-args is for --to megatron");
+    if (exports->world_size && exports->target->holds == HOLDS_WEIGHTS)
+        return fail(err, EINVAL, "--world-size is for a run that resumes; any number of ranks loads --to hf");
     if (call->dtype && exports->target->holds != HOLDS_WEIGHTS)
         return fail(err, EINVAL, "--dtype is for --to hf; a resumed run keeps its precision");
     if (call->settings.like && is_within(call->operands.at[1], call->settings.like))

@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "codec/pickle_build.h"
 #include "codec/pickle_write.h"
+#include "convert/schedule.h"
 #include "convert/scheduler.h"
 #include "model/optax.h"
 #include "model/steps.h"
@@ -236,9 +237,13 @@ static bool work_out(struct carrier *carrier, const struct site *site, double ow
     bool is_near = rule == RULE_STEP && fabs(offset) <= 1;
     bool is_proportional =
         (rule == RULE_PER_STEP || (rule == RULE_EPOCH && own != floor(own))) && fit->template_step > 0 && own != 0;
-    if (fit->step < 0 || !(is_near || is_proportional))
+    /* A template that was saved before its first step does not show how many samples a step takes. */
+    double batch = rule == RULE_PER_STEP && text_has_suffix(site->key, "samples") && fit->template_step == 0
+                       ? (double)batch_of(fit->source)
+                       : 0;
+    if (fit->step < 0 || !(is_near || is_proportional || batch > 0))
         return false;
-    *number = is_near ? fit->step + offset : own * fit->step / fit->template_step;
+    *number = is_near ? fit->step + offset : is_proportional ? own * fit->step / fit->template_step : batch * fit->step;
     if (site->kind == SITE_RUN && (!is_near || offset != 0))
         report_worked_out(carrier->report, site->name);
     return true;

@@ -1,5 +1,6 @@
 /* --set PATH=FILE */
 #include "base/checked.h"
+#include "base/nearest.h"
 #include "codec/pickle_build.h"
 #include "codec/pickle_json.h"
 #include "convert/cursor.h"
@@ -274,6 +275,33 @@ static const struct entry *entry_at(struct planner *planner, const char *path)
     return entry ? entry : model_find(planner->model, without_suffix(planner->arena, path));
 }
 
+/* A new key is often a typing error, or belongs one level down, as transformers 5 has rope_theta. */
+static void note_likelier_key(struct planner *planner, struct cursor parent, const char *key)
+{
+    struct nearest nearest = {.word = key};
+    const char *nested = NULL;
+    strings names = {0};
+    cursor_names(parent, planner->arena, &names);
+    vec_each (name, &names) {
+        nearest_consider(&nearest, *name);
+        if (cursor_exists(cursor_child(cursor_child(parent, *name), key)))
+            nested = arena_format(planner->arena, "%s/%s", *name, key);
+    }
+    vec_free(&names);
+    if (nested || nearest.best)
+        planner_note(planner, "%s is a new key, which a loader may ignore; did you mean %s?", key,
+                     nested ? nested : nearest.best);
+}
+
+/* The name of a pipe tells nothing later on, so `status` shows what came through it. */
+static void record_piped(struct planner *planner, const char *file, const char *text)
+{
+    struct surgery *surgery = planner->surgery;
+    if (text_after(file, "/dev/") || text_after(file, "/proc/"))
+        surgery->argument = arena_format(&surgery->pool->arena, "%.*s=%.200s", (int)strcspn(surgery->argument, "="),
+                                         surgery->argument, text);
+}
+
 /* `rest` has the keys within the value, with a slash between two, or is NULL. */
 static int set_value(struct planner *planner, const char *path, struct value old, const char *rest, const char *file,
                      struct error *err)
@@ -284,6 +312,8 @@ static int set_value(struct planner *planner, const char *path, struct value old
     struct cursor cursor = cursor_at_value(old);
     for (char *names = arena_strdup(planner->arena, rest), *key; rc == 0 && (key = strsep(&names, "/"));) {
         bool may_be_new = !names && *key && value_is_dict(cursor.value);
+        if (may_be_new && !cursor_exists(cursor_child(cursor, key)))
+            note_likelier_key(planner, cursor, key);
         cursor = cursor_child(cursor, key);
         vec_push(&keys, key);
         if (!cursor_exists(cursor) && !may_be_new)
@@ -294,8 +324,9 @@ static int set_value(struct planner *planner, const char *path, struct value old
         value = value_new_float(planner->heap, number); /* Tools such as jq write 1.0 as 1. */
     if (rc == 0) {
         planner_value(planner, path, &keys, value);
-        planner_report(planner, rest ? arena_format(planner->arena, "%s/%s", path, rest) : path, "set to %.200s",
-                       planner_json(planner, value));
+        planner_report(planner, rest ? arena_format(planner->arena, "%s/%s", path, rest) : path, "%s %.200s",
+                       cursor_exists(cursor) ? "set to" : "added as", planner_json(planner, value));
+        record_piped(planner, file, planner_json(planner, value));
     }
     vec_free(&keys);
     return rc;

@@ -35,6 +35,7 @@ struct job {
 
 struct copier {
     const struct copy_options *options;
+    const char *path;              /* in the tree */
     const char *destination, *top; /* top: where the files are being written */
     VEC(struct job) jobs;
     strings folders;
@@ -113,7 +114,9 @@ static int start_job(struct copier *copier, struct job *job, struct error *err)
     job->left = original ? 0 : job->file->size;
     job->size = job->left;
     unlink(path); /* of an earlier try of this part */
-    if (job->file->refusal || (original && job->file->size))
+    if (job->file->refusal)
+        rc = fail(err, EIO, "%s: %s", copier->path, job->file->refusal);
+    else if (original && job->file->size)
         rc = vfile_read(job->file, 0, 1, &first, err);
     if (rc == 0 && original && symlink(original->path, path) < 0)
         rc = fail_errno(err, "cannot link %s%s", copier->destination, job->name);
@@ -439,7 +442,7 @@ static int check_destination(const struct node *node, const char *path, const ch
 int tree_copy(struct node *node, const char *path, const char *destination, const struct copy_options *options,
               struct error *err)
 {
-    struct copier copier = {options};
+    struct copier copier = {.options = options, .path = path};
     char *whole = path_resolve(destination), *parent = path_parent(whole);
     struct stat status;
     bool is_link = lstat(destination, &status) == 0 && S_ISLNK(status.st_mode);

@@ -228,6 +228,27 @@ s["optim"]["param_groups"][1]["weight_decay"] = 0.5'
 	done
 }
 
+@test "the generators get the names that the new number of ranks looks for" {
+	exits 0 ckptfs convert "$TRAINER/ckpt" three --to trainer --world-size 3
+	says 'generators of 1 of the 3 ranks'
+	cmp three/rng_state_0.pth "$TRAINER/ckpt/rng_state.pth"
+	exits 0 ckptfs convert three one --to trainer --world-size 1
+	never_says generators
+	cmp one/rng_state.pth "$TRAINER/ckpt/rng_state.pth"
+	equal "$(echo {three,one}/rng*)" "three/rng_state_0.pth one/rng_state.pth"
+	refused ckptfs convert three hf --to hf --world-size 2
+}
+
+@test "a template from before the first step gets the source's count of samples" {
+	pair 's["global_steps"], s["global_samples"] = 7, 112' '
+t["step"] = t["scheduler"]["last_epoch"] = t["consumed_samples"] = 0
+for states in t["optim"]["state"].values():
+    states["step"] = T([], [0])'
+	exits 0 ckptfs convert src out.pt --like like.pt
+	says 'works out.*consumed_samples'
+	equal "$(extra out.pt consumed_samples)" 112
+}
+
 @test "export/dcp --like has keys for added ranks" {
 	pair 's["loader"] = {"rank_0": 70}' '
 t["loader"] = {"rank_0": 1, "rank_1": 2}

@@ -340,6 +340,16 @@ halves_rates() {
 	silent cat plain/problems.txt
 }
 
+@test "a new key is called new, with the key that it may stand for, and status shows a piped value" {
+	exits 0 ckptfs edit "$TRAINER" --set config.json/rms_norm_epz=<(echo 0.5) --set config.json/rope_theta=<(echo 7)
+	says 'rms_norm_epz.*added as 0.5' 'did you mean rms_norm_eps' 'did you mean rope_parameters/rope_theta'
+	exits 0 ckptfs edit "$TRAINER" --set config.json/rms_norm_eps=<(echo 0.25)
+	says 'set to 0.25'
+	never_says 'new key'
+	exits 0 ckptfs status "$TRAINER"
+	says 'config.json/rope_theta=7' 'config.json/rms_norm_eps=0.25'
+}
+
 @test "an edited file that an export can only copy is left out if it was dropped, and refused otherwise" {
 	ckptfs edit "$TRAINER" --drop extra/rng_state
 	ckptfs convert "$TRAINER" out --to trainer

@@ -28,7 +28,7 @@ common() {
 	ckptfs convert out like --like "$TRAINER"
 	exits 0 ckptfs convert out to --to trainer --world-size 2
 	says "give the new job the source's schedule: linear, with a warm-up of 0 steps, to 0 at step 3"
-	says 'no logging_steps'
+	says 'no save_steps'
 	never_says 'does not carry'
 	equal "$(jq -c '[.global_step, .train_batch_size]' to/trainer_state.json)" '[3,1]'
 	for back in like to; do
@@ -124,4 +124,14 @@ with_groups() {
 	json_has hf/config.json .tie_word_embeddings
 	exits 0 ckptfs convert run saved --to megatron --no-overlay
 	[[ $output != *--num-layers* ]]
+}
+
+@test "a Trainer gets Megatron's intervals, and an export's refusal names what is refused" {
+	ckptfs convert "$TRAINER" out --to megatron
+	refused ckptfs export out/iter_* export/hf hf
+	says '^ckptfs: export/hf: has the names of megatron'
+	ckptfs edit out/iter_* --set extra/args/save_interval=<(echo 40)
+	exits 0 ckptfs convert out to --to trainer
+	never_says save_steps
+	equal "$(jq .save_steps to/trainer_state.json)" 40
 }
