@@ -29,15 +29,28 @@ static void add_scheduler(struct export *export, const char *name)
     export_add_value(export, name, rewrite(rewriter, "scheduler", blank), UNPICKLER_WEIGHTS_ONLY);
 }
 
-static struct value with_megatrons_intervals(struct export *export, struct value state)
+/* A resumed Trainer takes these from its state, whatever its arguments say. */
+static struct value with_intervals(struct export *export, struct value state)
 {
-    static const char *const keys[][2] = {
-        {"log_interval", "logging_steps"}, {"eval_interval", "eval_steps"}, {"save_interval", "save_steps"}};
+    static const struct {
+        const char *megatrons, *trainers;
+    } keys[] = {{"log_interval", "logging_steps"}, {"eval_interval", "eval_steps"}, {"save_interval", "save_steps"}};
+    struct buffer told = {0};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        int64_t steps = value_int_or(value_get(megatron_args(export->source), keys[i][0]), 0);
-        if (steps > 0 && !value_is_set(value_get(state, keys[i][1])))
-            state = dict_with(export->values, state, keys[i][1], value_new_int(export->values, steps));
+        if (value_is_set(value_get(state, keys[i].trainers)))
+            continue;
+        int64_t steps = value_int_or(value_get(megatron_args(export->source), keys[i].megatrons), 0);
+        if (steps > 0)
+            state = dict_with(export->values, state, keys[i].trainers, value_new_int(export->values, steps));
+        buffer_printf(&told, "%s%s %lld (%s)", told.length ? ", " : "", keys[i].trainers,
+                      (long long)(steps > 0 ? steps : 500), steps > 0 ? "Megatron's" : "the default");
     }
+    if (told.length)
+        report_note(&export->conversion->report,
+                    "makes a resumed Trainer take %s, whatever its arguments; set others in trainer_state.json, or use "
+                    "--like",
+                    buffer_text(&told));
+    buffer_free(&told);
     return state;
 }
 
@@ -62,12 +75,7 @@ static void add_trainer_state(struct export *export, const char *name)
     if (batch <= 0)
         report_note(report, "says train_batch_size 1 in trainer_state.json, since the source does not tell it; "
                             "transformers 4 would train with that, so correct it there, or use --like");
-    state = with_megatrons_intervals(export, state);
-    if (!value_is_set(value_get(state, "save_steps")))
-        report_note(
-            report,
-            "has no save_steps in trainer_state.json, and a resumed Trainer takes 500 for any of logging_steps, "
-            "eval_steps and save_steps that is not there, whatever its arguments; add them, or use --like");
+    state = with_intervals(export, state);
     if (export->conversion->fit.step < 0)
         report_refusal(report, "nothing in the source tells its step");
     if (!value_is_set(value_get(state, "stateful_callbacks"))) /* The Trainer looks its own up when it next saves. */
@@ -78,37 +86,30 @@ static void add_trainer_state(struct export *export, const char *name)
     report_taken(report, saved.entry);
 }
 
-/* The Trainer numbers its files of generators only if there are several ranks. */
-static const char *generators_name(struct export *export, const char *saved)
-{
-    int64_t ranks = export->options->world_size;
-    struct cursor extras = cursor_at_extras(export->source);
-    const char *single = "rng_state.pth", *first = "rng_state_0.pth";
-    if (ranks == 1 && text_is(saved, first) && !cursor_exists(cursor_child(extras, "rng_state")))
-        return single;
-    return ranks > 1 && text_is(saved, single) && !cursor_exists(cursor_child(extras, "rng_state_0")) ? first : saved;
-}
-
+/* The Trainer numbers its files of generators only if there are several ranks. They cannot be renamed from one kind to
+ * the other, since a GPU's generator then has another form too. */
 static void add_generators(struct export *export)
 {
     static const char *const copied[] = {"rng_state.pth", "rng_state_*.pth", "scaler.pt", NULL};
     int64_t ranks = export->options->world_size, rank, served = 0;
+    bool has_generators = false;
     vec_each (file, &export->source->from->files->files) {
         const char *name = text_after((*file)->name, "../") ? text_after((*file)->name, "../") : (*file)->name;
-        if (!text_matches_any(name, copied) || (*file)->fault ||
-            (ranks && text_scan(name, "rng_state_#.pth", &rank) && rank >= ranks))
+        bool is_numbered = text_scan(name, "rng_state_#.pth", &rank);
+        if (!text_matches_any(name, copied) || (*file)->fault || (ranks && is_numbered && rank >= ranks))
             continue;
-        size_t before = export->files.count;
-        if (!export_add_edited_file(export, arena_format(&export->arena, "resume/%s", name)))
-            export_add_copy(export, arena_format(&export->arena, "resume/%s", generators_name(export, name)), *file,
-                            false);
-        served += export->files.count > before && text_scan(generators_name(export, name), "rng_state_#.pth", &rank);
+        const char *output = arena_format(&export->arena, "resume/%s", name);
+        if (!export_add_edited_file(export, output))
+            export_add_copy(export, output, *file, false);
         export_take(export, arena_format(&export->arena, "extra/%.*s", (int)strcspn(name, "."), name));
+        has_generators |= text_after(name, "rng_state") != NULL;
+        served += ranks == 1 ? text_is(name, "rng_state.pth") : is_numbered;
     }
-    if (served && served < ranks)
+    if (has_generators && served < ranks)
         report_note(&export->conversion->report,
-                    "has the random number generators of %lld of the %lld ranks; the others start from the job's seed",
-                    (long long)served, (long long)ranks);
+                    "has no random number generators that %lld of the %lld ranks can load, so those start from the "
+                    "job's seed",
+                    (long long)(ranks - served), (long long)ranks);
 }
 
 static void add_trainer_files(struct export *export)

@@ -30,17 +30,17 @@ struct reader *reader_open(struct node *node, const char *path, bool caller_read
 /* From the first open on, no written value leaves the disk, so what the second look finds is safe. */
 struct reader *reader_open_newest(struct node *node, const char *path, bool caller_reads_ahead)
 {
-    struct reader *reader = reader_open(node, path, caller_reads_ahead);
+    struct reader *first = reader_open(node, path, caller_reads_ahead), *second = NULL;
     struct node newest = {0};
     struct error ignored;
-    if (node_reads_overlay(&reader->node) && tree_resolve(reader->node.tree, path, 0, &newest, &ignored) == 0 &&
-        newest.type == NODE_FILE && newest.subtree != reader->node.subtree) {
-        struct reader *earlier = reader;
-        reader = reader_open(&newest, path, caller_reads_ahead);
-        reader_drop(earlier);
-    }
+    unwind_push(reader_undo, first);
+    if (node_reads_overlay(&first->node) && tree_resolve(first->node.tree, path, 0, &newest, &ignored) == 0 &&
+        newest.type == NODE_FILE && newest.subtree != first->node.subtree)
+        second = reader_open(&newest, path, caller_reads_ahead);
+    unwind_pop(reader_undo, first);
     node_release(&newest);
-    return reader;
+    reader_drop(second ? first : NULL);
+    return second ? second : first;
 }
 
 struct reader *reader_share(struct reader *owner)
@@ -89,6 +89,11 @@ void reader_drop(struct reader *reader)
     lock_destroy(&reader->lock);
     pthread_cond_destroy(&reader->arrived);
     free(reader);
+}
+
+void reader_undo(void *reader)
+{
+    reader_drop(reader);
 }
 
 static int read_block(void *context, struct error *err)

@@ -39,6 +39,8 @@ struct reader *reader_open_newest(struct node *node, const char *path, bool call
 struct reader *reader_share(struct reader *owner) NEVER_NULL;
 struct reader *reader_hold(struct reader *reader);
 void reader_drop(struct reader *reader);
+/* The same, as an undo for unwind_push. */
+void reader_undo(void *reader);
 
 /* Is given the bytes, in one or two parts, which are valid only during the call. */
 typedef int reader_delivery(void *context, const struct iovec *parts, int count, struct error *err);

@@ -36,6 +36,7 @@ static void open_first(struct vfs *vfs, struct inode *inode, const char *path, s
 {
     struct stat status;
     struct reader *contents = reader_open_newest(node, path, !bypasses_cache(vfs, path));
+    unwind_push(reader_undo, contents);
     uint64_t version = version_of(&contents->node);
     describe_node(vfs, path, &contents->node, &status);
     lock_take(&vfs->lock);
@@ -49,6 +50,7 @@ static void open_first(struct vfs *vfs, struct inode *inode, const char *path, s
     }
     open_contents_locked(vfs, handle, file);
     lock_release(&vfs->lock);
+    unwind_pop(reader_undo, contents);
     reader_drop(contents);
 }
 
@@ -109,11 +111,6 @@ static int read_draft(struct draft *draft, uint64_t offset, size_t length, reade
     return rc;
 }
 
-static void drop_reader(void *reader)
-{
-    reader_drop(reader);
-}
-
 int vfs_read(struct handle *handle, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
              struct error *err)
 {
@@ -121,11 +118,11 @@ int vfs_read(struct handle *handle, uint64_t offset, size_t length, reader_deliv
         return read_draft(handle->draft, offset, length, deliver, context, err);
     /* Once the bytes are delivered, the caller may close the file while this thread is still tidying up. */
     struct reader *reader = reader_hold(handle->reader);
-    unwind_push(drop_reader, reader);
+    unwind_push(reader_undo, reader);
     int rc = reader_read(reader, offset, length, deliver, context, err);
     if (rc < 0) /* The error of a tensor already has its path. */
         node_note(&reader->node, node_region(&reader->node) ? NULL : reader->path, err->text);
-    unwind_pop(drop_reader, reader);
+    unwind_pop(reader_undo, reader);
     reader_drop(reader);
     return rc;
 }
@@ -263,7 +260,9 @@ int vfs_getxattr(struct vfs *vfs, struct inode *inode, const char *name, bool le
     if (!text_after(name, "user.") || node_of(vfs, inode, &node, err) < 0)
         return no_attribute(name, err);
     struct reader *keeper = text_is(name, "user.xxh128") ? keep_value(vfs, inode, &node) : NULL;
+    unwind_push(reader_undo, keeper);
     int rc = read_attribute(keeper ? &keeper->node : &node, name, length_only, value, err);
+    unwind_pop(reader_undo, keeper);
     reader_drop(keeper);
     node_release(&node);
     return rc;

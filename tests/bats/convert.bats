@@ -228,15 +228,18 @@ s["optim"]["param_groups"][1]["weight_decay"] = 0.5'
 	done
 }
 
-@test "the generators get the names that the new number of ranks looks for" {
-	exits 0 ckptfs convert "$TRAINER/ckpt" three --to trainer --world-size 3
-	says 'generators of 1 of the 3 ranks'
-	cmp three/rng_state_0.pth "$TRAINER/ckpt/rng_state.pth"
-	exits 0 ckptfs convert three one --to trainer --world-size 1
+@test "ranks that will find no generators are counted" {
+	exits 0 ckptfs convert "$TRAINER/ckpt" one --to trainer --world-size 1
 	never_says generators
-	cmp one/rng_state.pth "$TRAINER/ckpt/rng_state.pth"
-	equal "$(echo {three,one}/rng*)" "three/rng_state_0.pth one/rng_state.pth"
-	refused ckptfs convert three hf --to hf --world-size 2
+	exits 0 ckptfs convert one three --to trainer --world-size 3
+	says 'no random number generators that 3 of the 3 ranks'
+	mv one/rng_state{,_0}.pth
+	cp one/rng_state_{0,1}.pth
+	exits 0 ckptfs convert one more --to trainer --world-size 3
+	says '1 of the 3 ranks'
+	exits 0 ckptfs convert one fewer --to trainer --world-size 1
+	says '1 of the 1 ranks'
+	refused ckptfs convert one hf --to hf --world-size 2
 }
 
 @test "a template from before the first step gets the source's count of samples" {

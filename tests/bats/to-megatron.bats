@@ -28,7 +28,7 @@ common() {
 	ckptfs convert out like --like "$TRAINER"
 	exits 0 ckptfs convert out to --to trainer --world-size 2
 	says "give the new job the source's schedule: linear, with a warm-up of 0 steps, to 0 at step 3"
-	says 'no save_steps'
+	says 'logging_steps 500 .the default'
 	never_says 'does not carry'
 	equal "$(jq -c '[.global_step, .train_batch_size]' to/trainer_state.json)" '[3,1]'
 	for back in like to; do
@@ -132,6 +132,6 @@ with_groups() {
 	says '^ckptfs: export/hf: has the names of megatron'
 	ckptfs edit out/iter_* --set extra/args/save_interval=<(echo 40)
 	exits 0 ckptfs convert out to --to trainer
-	never_says save_steps
+	says 'eval_steps 500 .the default., save_steps 40 .Megatron'
 	equal "$(jq .save_steps to/trainer_state.json)" 40
 }
