@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import os
+import pathlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ Path = str | os.PathLike[str]
 Option = Path | int | bool | Sequence[Path] | None
 
 _MOST_LINES_IN_A_WARNING = 8
+_OPTIONS_WITH_PATHS = {"state", "names", "names-from", "like", "hf-assets", "map"}
 
 
 class CheckpointWarning(UserWarning):
@@ -43,13 +45,20 @@ def open(
     return checkpoint
 
 
+def _anchored(path: Path) -> str:
+    """A checkpoint is opened again after pickling and for each load, perhaps from another working folder."""
+    return str(pathlib.Path(os.fsdecode(path)).absolute()) if path else ""
+
+
 def option_words(views: Mapping[str, Path] | None, options: Mapping[str, Option]) -> list[str]:
-    given = [f"view={name}={os.fspath(file)}" for name, file in (views or {}).items()]
+    given = [f"view={name}={_anchored(file)}" for name, file in (views or {}).items()]
     for keyword, values in options.items():
         name = keyword.replace("_", "-")
         for value in values if isinstance(values, list | tuple) else [values]:
             if value is True:
                 given.append(name)
+            elif name in _OPTIONS_WITH_PATHS and isinstance(value, str | os.PathLike):
+                given.append(f"{name}={_anchored(value)}")
             elif value is not None and value is not False:
                 given.append(f"{name}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
     return given
@@ -69,7 +78,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def __init__(self, path: Path, view: str | None = None, options: Sequence[str] = ()) -> None:
         pointer = call(library.ckptfs_open, encode(path), encode(view or ""), words(options))
         self._handle: Handle | None = Handle(pointer, library.ckptfs_close)
-        self._path, self._view, self._options = os.path.abspath(path), view, options
+        self._path, self._view, self._options = _anchored(path), view, options
         self._told: set[str] = set()
 
     def _open_handle(self) -> Handle:

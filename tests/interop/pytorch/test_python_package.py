@@ -193,6 +193,21 @@ def test_files_stats_and_options(program, tmp_path):
     assert (file.seek(-10, io.SEEK_END), file.read(99), file.read()) == (len(whole) - 10, whole[-10:], b"")
 
 
+def test_relative_paths_keep_their_meaning_in_another_folder(tmp_path, monkeypatch):
+    for folder, dtype in (("first", "bfloat16"), ("second", "float16")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "terms").write_text(f"dtype={dtype}\n")
+    for name in ("template", "assets"):
+        shutil.copytree(FSDP, tmp_path / "first" / name)
+    monkeypatch.chdir(tmp_path / "first")
+    options = {"views": {"half": "terms"}, "like": "template", "hf_assets": "assets", "state": "state"}
+    ckpt, reader = ckptfs.open(FSDP, "@half", **options), Reader(FSDP, like="template", state="state")
+    monkeypatch.chdir(tmp_path / "second")
+    assert pickle.loads(pickle.dumps(ckpt))["model/norm.weight"].dtype == "bfloat16"
+    reader.reset()
+    assert os.listdir() == ["terms"]
+
+
 def test_errors_and_warnings(program, tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         ckptfs.open(tmp_path / "nothing")
