@@ -13,6 +13,7 @@ import math
 import shutil
 import sys
 import time
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ import bench_report as report
 import bench_runs as runs
 from bench_jobs import JOBS
 from bench_memory import warm
-from bench_rows import ROWS, fresh_bytes
+from bench_rows import ROWS
 
 FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 61, 75
 SECONDS_FOR_FEWEST = 15  # A row that is far from its target may stop after this long, with fewer runs.
@@ -66,12 +67,17 @@ def measure(row, options):
         (row.peer, source_named(row.peer_source or row.source), result.peer),
     ]
 
-    def once(contender, source, checked=False):
+    def work(contender, source, checked=False):
         with runs.new_run(source, options.tmpfs, checked, options.verbose) as run:
             if row.cold:
                 source.evict()
-            warm(fresh_bytes(row, source))
-            return contender(run)
+            done = contender(run)
+            if row.cold or not isinstance(done, Generator):  # In turns, one side would warm the other's input.
+                return runs.finish(done)[0]
+            return (yield from done)
+
+    def once(*arguments, **keywords):
+        return runs.finish(work(*arguments, **keywords))[0]
 
     def enough(count):
         if options.runs or not count:
@@ -89,8 +95,10 @@ def measure(row, options):
         once(contender, source, checked=True)
     start = time.monotonic()
     while not enough(len(result.ours)):
-        for contender, source, samples in reversed(sides) if len(result.ours) % 2 else sides:
-            samples.append(once(contender, source))
+        order = sides[::-1] if len(result.ours) % 2 else sides
+        pair = runs.finish(*(work(contender, source) for contender, source, _ in order))
+        for (*_, samples), sample in zip(order, pair, strict=True):
+            samples.append(sample)
         if options.verbose:
             print("  " + " against ".join(f"{samples[-1].seconds:.3f} s" for *_, samples in sides), file=sys.stderr)
     if row.name in JOBS:
@@ -119,6 +127,9 @@ def main():
         print("\n".join(f"{row.name:21} {row.work}, against {row.peer_name}" for row in rows))
         return 0
     runs.CACHE.mkdir(parents=True, exist_ok=True)
+    for stamp in runs.CACHE.glob("*/made-by.sha256"):
+        runs.Input(stamp.parent.name).evict()
+    runs.servers.enter_context(warm())
     print(f"{report.machine()}\n\n{report.line(report.COLUMNS)}", flush=True)
     results = []
     for row in rows:

@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from bench_forks import serve
-from bench_memory import warm
 
 
 def reader(state, checkpoint, state_folder):
@@ -41,7 +40,6 @@ def resident(field):
 def main(loader, checkpoint, truth_file, state_folder, digests):
     truth = json.loads(Path(truth_file).read_text())
     state = {key_of(path): torch.ones(fact["shape"]) for path, fact in truth.items()}
-    warm(1 << 30)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before, start = resident("VmRSS"), time.perf_counter()
     globals()[loader](state, checkpoint, state_folder)

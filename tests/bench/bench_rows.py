@@ -1,6 +1,5 @@
 """The rows of the benchmark: what is compared with what, and the target."""
 
-import fnmatch
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,22 +26,6 @@ class Row:
     peer_source: str | None = None  # where it is not ours
     without_imports: bool = False  # the target is against the peer's work alone
     cold: bool = False
-
-
-# The memory that a run takes from the kernel, for the rows where that is not about the size of the checkpoint.
-FRESH_BYTES = {
-    ("direct-*", "cast-*", "widen", "stats-*", "timeline-*", "ranks-*", "write-*", "slow-*"): 64 * MIB,
-    ("resume-pretrained", "resume-deepspeed"): 64 * MIB,  # These loaders warm their own.
-    ("many-ls", "many-cat"): 256 * MIB,
-    ("many-stats", "index-*", "scale-pieces-*"): 1024 * MIB,
-}
-
-
-def fresh_bytes(row, source):
-    for patterns, size in FRESH_BYTES.items():
-        if any(fnmatch.fnmatch(row.name, pattern) for pattern in patterns):
-            return size
-    return min(sum(file.stat().st_size for file in source.files()) * 5 // 4, 3072 * MIB)
 
 
 def bounded(_peer):

@@ -1,4 +1,4 @@
-"""The contenders. Each is a function of a Run that does its work once and returns a Sample."""
+"""The contenders. Each is a function of a Run that does its work once and returns a Sample, or a generator for finish()."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ CKPTFS = Path(os.environ.get("CKPTFS", BUILD / "ckptfs")).resolve()
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("CKPTFS_DEV_CACHE") or USER_CACHE / "ckptfs-dev") / "bench"
 READ_SIZE = 1 << 20
+PARTS = 16  # A part of 2 GB is still too large for the processor's cache to keep for the other side.
 SLOW_MS = 5
 
 # The untimed run leaves bytecode, as an installer would. Without it a peer would compile torch at every start.
@@ -75,7 +77,7 @@ class Input:
 
     def evict(self):
         """Drop the files from the page cache. That needs no root, but a virtual machine's host may cache them too."""
-        for file in self.files():
+        for file in filter(Path.is_file, self.folder.rglob("*")):
             with open(file) as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -259,16 +261,35 @@ def load(loader, folder=None):
     return contender
 
 
-def read_files(files):
+def finish(*works):
+    """Each work is a Sample, or a generator that does a part of it at a time. Those take turns until all are done."""
+    samples = list(works)
+    while waiting := [number for number, work in enumerate(samples) if isinstance(work, Generator)]:
+        for number in waiting:
+            try:
+                next(samples[number])
+            except StopIteration as end:
+                samples[number] = end.value
+    return samples
+
+
+def read_in_parts(files):
     """The one reader of every mount: a single thread, a mebibyte a call."""
-    delivered = 0
+    sample = Sample(0, delivered=0)
     with mmap.mmap(-1, READ_SIZE, flags=mmap.MAP_PRIVATE) as buffer:
-        start = time.perf_counter()
-        for name in files:
-            with open(name, "rb", buffering=0) as file:
-                while count := file.readinto(buffer):
-                    delivered += count
-        return Sample(time.perf_counter() - start, delivered=delivered)
+        for part in range(PARTS):
+            start = time.perf_counter()
+            for name in files[part * len(files) // PARTS : (part + 1) * len(files) // PARTS]:
+                with open(name, "rb", buffering=0) as file:
+                    while count := file.readinto(buffer):
+                        sample.delivered += count
+            sample.seconds += time.perf_counter() - start
+            yield
+    return sample
+
+
+def read_files(files):
+    return finish(read_in_parts(list(files)))[0]
 
 
 @contextlib.contextmanager
@@ -307,7 +328,7 @@ def read_mount(*options, view=".", suffix=".npy", dtype="float32", stored=1):
 
     def contender(run):
         with mounted(run, run.source.path, *options) as (point, peak):
-            sample = read_files([point / view / (path + suffix) for path in run.source.truth])
+            sample = yield from read_in_parts([point / view / (path + suffix) for path in run.source.truth])
             sample.peak, sample.delivered = peak(), stored * sample.delivered
             run.check(checks.tree, point / view, suffix, dtype)
         return sample
@@ -353,7 +374,7 @@ def read_idle(*options):
         with daemon(run, [BUILD / "idlefs", *options, point], point) as peak:
             if readahead and readahead_setting(point).read_text() != readahead:
                 readahead_setting(point).write_text(readahead)
-            sample = read_files([point / f"{number}.{size}" for number, size in enumerate(sizes)])
+            sample = yield from read_in_parts([point / f"{number}.{size}" for number, size in enumerate(sizes)])
             sample.peak = peak()
         checks.require(sample.delivered == sum(sizes), "idlefs gave the wrong number of bytes")
         return sample

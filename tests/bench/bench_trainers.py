@@ -11,7 +11,6 @@ from pathlib import Path
 import bench_inputs
 import torch
 from bench_forks import serve
-from bench_memory import warm
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from transformers import LlamaForCausalLM
 
@@ -41,7 +40,6 @@ def load_checkpoint(checkpoint):
 
 def main(loader, checkpoint, digests):
     work = globals()[loader](checkpoint)
-    warm(1 << 30 if loader == "from_pretrained" else 3 << 30)
     start = time.perf_counter()
     tensors = work()
     seconds = time.perf_counter() - start
