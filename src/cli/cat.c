@@ -36,7 +36,7 @@ static int run(struct invocation *call, struct error *err)
         (node.kind == KIND_TENSOR || (node_is_export(&node) && !text_has_suffix(path, ".json"))))
         rc = fail(err, EINVAL, "%s: is binary, and standard output is a terminal; send it to a file or a pipe", path);
     if (rc == 0) {
-        struct reader *reader = reader_open(&node, path, false);
+        struct reader *reader = reader_open(&node, path, CALLER_ONE_THREAD);
         rc = write_out(reader, err);
         for (size_t i = 0; rc == 0 && node_is_export(&reader->node) && i < node_export(&reader->node)->notes.count; i++)
             say("%s: %s", path, node_export(&reader->node)->notes.at[i]);

@@ -6,20 +6,19 @@
 #define BLOCK_BYTES ((uint64_t)SLAB_BYTES)
 enum { NEAR_BLOCKS = 4 }; /* On quick storage, at most this many blocks are ahead of one reader. */
 
-static struct reader *new_reader(size_t near_blocks)
+static struct reader *new_reader(enum reader_caller caller)
 {
     struct reader *reader = xcalloc(1, sizeof *reader);
     reader->references = 1;
-    reader->near_blocks = near_blocks;
+    reader->caller = caller;
     lock_init(&reader->lock, LOCK_READ_AHEAD);
     pthread_cond_init(&reader->arrived, NULL);
     return reader;
 }
 
-struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead)
+struct reader *reader_open(struct node *node, const char *path, enum reader_caller caller)
 {
-    size_t cores = threads_count(), busy = caller_reads_ahead ? 2 : 1;
-    struct reader *reader = new_reader(cores > busy ? min_u64(cores, NEAR_BLOCKS) : 0);
+    struct reader *reader = new_reader(caller);
     reader->node = *node;
     reader->path = xstrdup(path);
     reader->file = node_open(&reader->node, reader->path);
@@ -28,15 +27,15 @@ struct reader *reader_open(struct node *node, const char *path, bool caller_read
 }
 
 /* From the first open on, no written value leaves the disk, so what the second look finds is safe. */
-struct reader *reader_open_newest(struct node *node, const char *path, bool caller_reads_ahead)
+struct reader *reader_open_newest(struct node *node, const char *path, enum reader_caller caller)
 {
-    struct reader *first = reader_open(node, path, caller_reads_ahead), *second = NULL;
+    struct reader *first = reader_open(node, path, caller), *second = NULL;
     struct node newest = {0};
     struct error ignored;
     unwind_push(reader_undo, first);
     if (node_reads_overlay(&first->node) && tree_resolve(first->node.tree, path, 0, &newest, &ignored) == 0 &&
         newest.type == NODE_FILE && newest.subtree != first->node.subtree)
-        second = reader_open(&newest, path, caller_reads_ahead);
+        second = reader_open(&newest, path, caller);
     unwind_pop(reader_undo, first);
     node_release(&newest);
     reader_drop(second ? first : NULL);
@@ -45,7 +44,7 @@ struct reader *reader_open_newest(struct node *node, const char *path, bool call
 
 struct reader *reader_share(struct reader *owner)
 {
-    struct reader *reader = new_reader(owner->near_blocks);
+    struct reader *reader = new_reader(owner->caller);
     reader->owner = reader_hold(owner);
     reader->node = owner->node;
     reader->path = owner->path;
@@ -116,26 +115,32 @@ static void load_locked(struct ahead_block *block)
     pthread_cond_broadcast(&reader->arrived);
 }
 
-/* A job loads the first block that is waiting, which need not be the one that it was started for. */
-static void load_next(void *argument)
+static void load_first_queued_locked(struct reader *reader)
 {
-    struct reader *reader = argument;
     struct ahead_block *next = NULL;
-    lock_take(&reader->lock);
     for (struct ahead_block *block = reader->blocks; block < reader->blocks + AHEAD_BLOCKS; block++)
         if (block->state == BLOCK_QUEUED && (!next || block->number < next->number))
             next = block;
     if (next)
         load_locked(next);
+}
+
+/* The block that a job loads need not be the one that it was started for. */
+static void load_next(void *argument)
+{
+    struct reader *reader = argument;
+    lock_take(&reader->lock);
+    load_first_queued_locked(reader);
     if (--reader->jobs == 0)
         pthread_cond_broadcast(&reader->arrived);
     lock_release(&reader->lock);
 }
 
 /* Loaders look at the end of an item before its start, so a block that has not been read stays until it is far behind,
- * and one that has been read is not fetched again. */
-static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
+ * and one that has been read is not fetched again. Returns how many blocks are newly queued. */
+static int queue_blocks(struct reader *reader, uint64_t offset, uint64_t count)
 {
+    int queued = 0;
     uint64_t first = offset / BLOCK_BYTES;
     for (uint64_t number = first; number < first + count && number * BLOCK_BYTES < reader->file->size; number++) {
         struct ahead_block *block = &reader->blocks[number % AHEAD_BLOCKS];
@@ -155,8 +160,9 @@ static void start_blocks(struct reader *reader, uint64_t offset, uint64_t count)
             .unread = length - behind,
             .state = BLOCK_QUEUED,
         };
-        reader->jobs += threads_submit(load_next, reader) == 0;
+        queued++;
     }
+    return queued;
 }
 
 /* Gathering ahead pays only on a core that no reader needs. Otherwise the blocks just leave the cache while they wait.
@@ -173,16 +179,32 @@ static bool has_spare_core(struct reader *reader)
     return 1 + (others + ONE / 2) / ONE < (int64_t)cores;
 }
 
-static void look_ahead(struct reader *reader, uint64_t offset, size_t length)
+/* Waking a thread of the pool delays the delivery, so it is done only when several blocks are wanted at once and there
+ * are cores for them. */
+static bool caller_gathers(const struct reader *reader, int queued)
+{
+    if (reader->caller == CALLER_ONE_THREAD || storage_is_slow())
+        return false;
+    return queued == 1 || (reader->caller == CALLER_SERVER_OF_CACHE && threads_count() <= 2);
+}
+
+/* Returns how many blocks the caller is to gather after it has delivered. */
+static int look_ahead(struct reader *reader, uint64_t offset, size_t length)
 {
     enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* Reading only a header starts nothing. */
     bool in_order = offset + BLOCK_BYTES >= reader->expected && offset <= reader->expected + BLOCK_BYTES;
     reader->streak = (in_order ? reader->streak : 0) + length;
     reader->expected = offset + length;
+    int queued = 0;
     if (in_order && reader->streak >= SLOW_STREAK && storage_is_slow())
-        start_blocks(reader, offset, AHEAD_BLOCKS);
+        queued = queue_blocks(reader, offset, AHEAD_BLOCKS);
     else if (in_order && reader->streak >= QUICK_STREAK && storage_width() > 1 && has_spare_core(reader))
-        start_blocks(reader, offset + length, reader->near_blocks);
+        queued = queue_blocks(reader, offset + length, min_u64(threads_count(), NEAR_BLOCKS));
+    if (caller_gathers(reader, queued))
+        return queued;
+    while (queued-- > 0)
+        reader->jobs += threads_submit(load_next, reader) == 0;
+    return 0;
 }
 
 /* NULL unless a block has the byte at `offset`. A block that no thread has begun is loaded here: a loader's own threads
@@ -248,7 +270,7 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
     struct share shares[2] = {{.start = offset}, {.start = offset + head}};
     int count = length > head ? 2 : 1, rc = 0;
     lock_take(&reader->lock);
-    look_ahead(reader, offset, length);
+    int to_gather = look_ahead(reader, offset, length);
     for (int i = 0; i < count; i++)
         shares[i].block = parts[i].iov_len && parts[i].iov_len <= BLOCK_BYTES ? borrow(reader, shares[i].start) : NULL;
     lock_release(&reader->lock);
@@ -266,6 +288,8 @@ int reader_read(struct reader *reader, uint64_t offset, size_t length, reader_de
         else
             free(parts[i].iov_base);
     }
+    while (rc == 0 && to_gather-- > 0)
+        load_first_queued_locked(reader);
     lock_release(&reader->lock);
     return rc;
 }

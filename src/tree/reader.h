@@ -7,13 +7,20 @@
 
 enum { AHEAD_BLOCKS = 32 };
 
+/* Who calls reader_read. A server has other threads for the next read, so one that has delivered can gather ahead. */
+enum reader_caller {
+    CALLER_ONE_THREAD,
+    CALLER_SERVER,
+    CALLER_SERVER_OF_CACHE, /* The page cache reads ahead, and so keeps two cores busy by itself. */
+};
+
 struct reader {
     atomic_int references;
     struct node node;
     char *path;
     struct vfile *file;
     struct reader *owner; /* Unless this is NULL, the three fields above are borrowed from it. */
-    size_t near_blocks;
+    enum reader_caller caller;
 
     struct lock lock;
     pthread_cond_t arrived;
@@ -30,11 +37,11 @@ struct reader {
     } blocks[AHEAD_BLOCKS];
 };
 
-/* Takes over the node. A caller that reads ahead, as the page cache does, keeps two cores busy by itself. */
-struct reader *reader_open(struct node *node, const char *path, bool caller_reads_ahead) NEVER_NULL;
+/* Takes over the node. */
+struct reader *reader_open(struct node *node, const char *path, enum reader_caller caller) NEVER_NULL;
 /* The same, where writers are at work. One may have replaced the value and removed its data since the node was
  * resolved, and the reader's node is then what `path`, from the top of the tree, leads to now. */
-struct reader *reader_open_newest(struct node *node, const char *path, bool caller_reads_ahead) NEVER_NULL;
+struct reader *reader_open_newest(struct node *node, const char *path, enum reader_caller caller) NEVER_NULL;
 /* Another reader of the same bytes, with a position of its own. It does not build the file again. */
 struct reader *reader_share(struct reader *owner) NEVER_NULL;
 struct reader *reader_hold(struct reader *reader);

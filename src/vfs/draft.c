@@ -44,7 +44,7 @@ static void set_contents(struct draft *draft, enum contents contents)
     reader_drop(earlier);
     if (contents == CONTENTS_UNCOPIED) {
         struct node node = node_copy(&draft->node);
-        draft->uncopied = reader_open_newest(&node, draft->path, false);
+        draft->uncopied = reader_open_newest(&node, draft->path, CALLER_SERVER);
         draft->size = draft->uncopied->file->size;
     }
     draft->contents = contents;

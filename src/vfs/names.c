@@ -56,7 +56,7 @@ static int remove_stored(struct vfs *vfs, const char *path, struct node *node, p
     if (node->type != NODE_FILE || node_check_writable(node, err) < 0)
         return edit_remove(vfs->tree, path, err);
     bool is_kept = node_region(node) && (node_is_in_rank(node) || text_is(node_origin(node), "saved"));
-    struct reader *removed = reader_open_newest(node, path, false);
+    struct reader *removed = reader_open_newest(node, path, CALLER_SERVER);
     if (!is_kept && edit_remove(vfs->tree, path, err) < 0) {
         reader_drop(removed);
         return -1;

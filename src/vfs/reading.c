@@ -35,7 +35,8 @@ static void open_contents_locked(struct vfs *vfs, struct handle *handle, struct 
 static void open_first(struct vfs *vfs, struct inode *inode, const char *path, struct node *node, struct vfs_file *file)
 {
     struct stat status;
-    struct reader *contents = reader_open_newest(node, path, !bypasses_cache(vfs, path));
+    struct reader *contents =
+        reader_open_newest(node, path, bypasses_cache(vfs, path) ? CALLER_SERVER : CALLER_SERVER_OF_CACHE);
     unwind_push(reader_undo, contents);
     uint64_t version = version_of(&contents->node);
     describe_node(vfs, path, &contents->node, &status);
@@ -58,7 +59,7 @@ static void open_first(struct vfs *vfs, struct inode *inode, const char *path, s
 static void open_report(struct vfs *vfs, struct inode *inode, const char *path, struct node *node,
                         struct vfs_file *file)
 {
-    struct reader *reader = reader_open(node, path, false);
+    struct reader *reader = reader_open(node, path, CALLER_SERVER);
     lock_take(&vfs->lock);
     *file = (struct vfs_file){.handle = handle_new_locked(vfs, inode), .direct_io = true};
     file->handle->reader = reader;
@@ -247,7 +248,7 @@ static struct reader *keep_value(struct vfs *vfs, struct inode *inode, struct no
     struct reader *reader = inode->contents ? reader_hold(inode->contents) : NULL;
     lock_release(&vfs->lock);
     char *path = inode_path(vfs, inode, NULL);
-    reader = reader ? reader : reader_open_newest(node, path, false);
+    reader = reader ? reader : reader_open_newest(node, path, CALLER_SERVER);
     free(path);
     return reader;
 }
