@@ -1,4 +1,4 @@
-"""The contenders. Each is a function of a Run that does its work once and returns a Sample, or a generator for finish()."""
+"""The contenders. Each is a function of a Run that does its work once, and gives what finish() takes."""
 
 import contextlib
 import functools
