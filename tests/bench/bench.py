@@ -21,13 +21,14 @@ import bench_checks as checks
 import bench_report as report
 import bench_runs as runs
 from bench_jobs import JOBS
-from bench_memory import warm
-from bench_rows import ROWS
+from bench_memory import WarmMemory, warm_huge_pages
+from bench_rows import HUGE_PAGE_BYTES, ROWS
 
-FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 61, 75
+FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 61, 60
 SECONDS_FOR_FEWEST = 15  # A row that is far from its target may stop after this long, with fewer runs.
 source_named = functools.cache(runs.Input)
 used = set()  # the names of the inputs that earlier rows have read
+memory = WarmMemory()
 
 
 def parse_arguments():
@@ -71,6 +72,7 @@ def measure(row, options):
         with runs.new_run(source, options.tmpfs, checked, options.verbose) as run:
             if row.cold:
                 source.evict()
+            warm_huge_pages(HUGE_PAGE_BYTES.get(source.folder.name, 32 << 20))
             done = contender(run)
             if row.cold or not isinstance(done, Generator):  # In turns, one side would warm the other's input.
                 return runs.finish(done)[0]
@@ -90,11 +92,17 @@ def measure(row, options):
     for other in {*map(source_named, used)} - {source for _, source, _ in sides}:
         other.evict()  # The kernel would otherwise have to make room during the runs.
     used.update(source.folder.name for _, source, _ in sides)
+    memory.renew()
     for contender, source, _ in sides:
         runs.read_files(source.files())
         once(contender, source, checked=True)
     start = time.monotonic()
     while not enough(len(result.ours)):
+        before = time.monotonic()
+        if memory.renew():
+            start += time.monotonic() - before
+            if options.verbose:
+                print("  The memory was compacted, and has been warmed again.", file=sys.stderr)
         order = sides[::-1] if len(result.ours) % 2 else sides
         pair = runs.finish(*(work(contender, source) for contender, source, _ in order))
         for (*_, samples), sample in zip(order, pair, strict=True):
@@ -129,7 +137,6 @@ def main():
     runs.CACHE.mkdir(parents=True, exist_ok=True)
     for stamp in runs.CACHE.glob("*/made-by.sha256"):
         runs.Input(stamp.parent.name).evict()
-    runs.servers.enter_context(warm())
     print(f"{report.machine()}\n\n{report.line(report.COLUMNS)}", flush=True)
     results = []
     for row in rows:

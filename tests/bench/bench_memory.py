@@ -7,18 +7,43 @@ The kernel gives out such fragments before it breaks a whole block.
 
 import mmap
 import os
+import re
+from pathlib import Path
 
 POPULATE_READ, POPULATE_WRITE = 22, 23  # Python has no names for this advice, which Linux takes from 5.14.
-MOST_BYTES = 10 << 30  # This holds the largest input, and what a peer loads and writes.
+MOST_BYTES = 7 << 30  # This holds what two mounts cache, or what a peer loads and writes.
 FRAGMENT = 1 << 20
 
 
-def warm():
-    """The memory stays warm until the mapping that this returns is closed."""
-    size = min(MOST_BYTES, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 2) // FRAGMENT * FRAGMENT
+def touched(size, advice):
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_NOHUGEPAGE)  # A huge page cannot be freed in part.
+    memory.madvise(advice)
     memory.madvise(POPULATE_WRITE)
-    for start in range(0, size, FRAGMENT):
-        memory.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, FRAGMENT - mmap.PAGESIZE)
     return memory
+
+
+def moved_pages():
+    found = re.search(r"pgmigrate_success (\d+)", Path("/proc/vmstat").read_text())
+    return int(found[1]) if found else 0
+
+
+class WarmMemory:
+    kept = None
+    moved = 0
+
+    def renew(self):
+        """Returns whether there was anything to do, as there is after the kernel has compacted memory."""
+        if self.kept and moved_pages() - self.moved < len(self.kept) // FRAGMENT:
+            return False
+        self.kept = None
+        fragments = min(MOST_BYTES, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 2) // FRAGMENT
+        self.kept = touched(fragments * FRAGMENT, mmap.MADV_NOHUGEPAGE)  # A huge page cannot be freed in part.
+        for start in range(0, len(self.kept), FRAGMENT):
+            self.kept.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, FRAGMENT - mmap.PAGESIZE)
+        self.moved = moved_pages()
+        return True
+
+
+def warm_huge_pages(size):
+    """Fragments are of no use to a run that takes huge pages. These stay warm for a second or two."""
+    touched(size, mmap.MADV_HUGEPAGE).close()

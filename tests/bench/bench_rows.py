@@ -28,6 +28,10 @@ class Row:
     cold: bool = False
 
 
+# The inputs whose large pickles ckptfs reads into huge pages. For the others it needs a few, as buffers.
+HUGE_PAGE_BYTES = {"million-pieces": 768 * MIB, "tenth-of-pieces": 96 * MIB, "100000-tensors": 96 * MIB}
+
+
 def bounded(_peer):
     return 64 * MIB
 

@@ -345,11 +345,13 @@ def write_mount(earlier=1, count=200):
             ranks = [point / "views" / "dim0=2" / f"rank{rank}" / "model" for rank in range(2)]
             files = [(rank / name).with_suffix(".bin") for name in names[:1000] for rank in ranks][: earlier + count]
             values = [number.to_bytes(4, "little") * 32 for number in range(len(files))]
+            seconds = 0
             for number, (file, value) in enumerate(zip(files, values, strict=True)):
-                if number == earlier:
-                    start = time.perf_counter()
+                start = time.perf_counter()
                 file.write_bytes(value)
-            seconds = time.perf_counter() - start
+                if number >= earlier:
+                    seconds += time.perf_counter() - start
+                    yield
             if run.checked:
                 checks.require([file.read_bytes() for file in files] == values, "a written value did not come back")
             return Sample(seconds / count, peak=peak())
