@@ -107,8 +107,7 @@ static void add_generators(struct export *export)
     }
     if (has_generators && served < ranks)
         report_note(&export->conversion->report,
-                    "has no random number generators that %lld of the %lld ranks can load, so those start from the "
-                    "job's seed",
+                    "lacks the random number generators of %lld of the %lld ranks, which start from the job's seed",
                     (long long)(ranks - served), (long long)ranks);
 }
 

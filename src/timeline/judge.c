@@ -82,7 +82,9 @@ static void add_deviation(struct judge *judge, const struct track *track, size_t
         anomaly.expected = NAN;
         anomaly.detail = "stopped moving";
     } else {
-        anomaly.detail = arena_format(judge->arena, "%s %.3g times %s than %s%s", subjects[measure], exp(fabs(excess)),
+        double times = exp(fabs(excess));
+        int digits = times >= 999.5 && times < 1e6 ? (int)log10(times + 0.5) + 1 : 3; /* This avoids an exponent. */
+        anomaly.detail = arena_format(judge->arena, "%s %.*g times %s than %s%s", subjects[measure], digits, times,
                                       excess > 0 ? "more" : "less", than,
                                       measure == MEASURE_MOVEMENT ? rate_change(judge, track, step) : "");
     }

@@ -459,9 +459,8 @@ int tree_copy(struct node *node, const char *path, const char *destination, cons
         links_any |= original_of(job) && text_has_suffix(job->name, ".distcp");
     if (rc == 0 && options->link && !links_any)
         rc = fail(err, EINVAL,
-                  "--link: %s has none of the checkpoint's own files; it is for export/dcp of a DCP checkpoint that no "
-                  "view or --like changes",
-                  path);
+                  "--link: the output has none of the checkpoint's own files; it has them only for DCP from a DCP "
+                  "checkpoint, with no view, --like or --world-size");
     const char *hidden = arena_format(&copier.arena, "%s/" HIDDEN_NAME, parent, text_last(whole, '/'));
     if (rc == 0)
         rc = disk_make_folders(parent, 0777, err) < 0 ? -1

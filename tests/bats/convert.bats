@@ -232,7 +232,7 @@ s["optim"]["param_groups"][1]["weight_decay"] = 0.5'
 	exits 0 ckptfs convert "$TRAINER/ckpt" one --to trainer --world-size 1
 	never_says generators
 	exits 0 ckptfs convert one three --to trainer --world-size 3
-	says 'no random number generators that 3 of the 3 ranks'
+	says 'lacks the random number generators of 3 of the 3 ranks'
 	mv one/rng_state{,_0}.pth
 	cp one/rng_state_{0,1}.pth
 	exits 0 ckptfs convert one more --to trainer --world-size 3

@@ -104,6 +104,13 @@ interrupt() {
 	ckptfs cat out/result model/w.bin | cmp - w.bin
 }
 
+@test "--link is refused where nothing can be linked, in the user's own words" {
+	exits 2 ckptfs convert "$UNPRIMED/ckpt" out --to dcp --link --world-size 2
+	says 'own files.*--world-size'
+	never_says export/resume
+	[[ ! -e out ]]
+}
+
 @test "--link shares the original files and writes only the changes" {
 	copy_case "$UNPRIMED"
 	ckptfs prime ckpt

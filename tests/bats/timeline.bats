@@ -34,6 +34,12 @@ first_row() {
 	says 'history' '▁▁█▁▁'
 }
 
+@test "a jump of some thousand times is said without an exponent" {
+	walk 'if step == 47: w["layers.2.up.weight"][0] = 2000'
+	exits 1 ckptfs timeline run
+	says 'moved [0-9]{4,6} times more'
+}
+
 @test "a narrow glob does not spread one tensor's accident to its only peer" {
 	walk 'if step == 47: w["layers.2.up.weight"][0] = 100'
 	for glob in 'model/layers.2.*' 'model/layers.2.*.weight'; do
