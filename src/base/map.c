@@ -48,7 +48,7 @@ void map_reserve(struct map *map, size_t count)
     while (most_pairs(capacity) < count)
         capacity *= 2;
     map->pairs = xrealloc(map->pairs, most_pairs(capacity), sizeof *map->pairs);
-    struct map_slot *slots = xcalloc(capacity, sizeof *slots);
+    struct map_slot *slots = xcalloc_resident(capacity, sizeof *slots);
     for (size_t i = 0; i < map->capacity; i++) {
         if (!map->slots[i].number)
             continue;
@@ -86,6 +86,12 @@ void *map_get(const struct map *map, const char *key)
 void map_put(struct map *map, const char *key, const void *value)
 {
     map_put_in(map, NULL, key, value);
+}
+
+void map_prefetch(const struct map *map, const char *key)
+{
+    if (map->capacity)
+        __builtin_prefetch(&map->slots[hash_key(NULL, key) & (map->capacity - 1)]);
 }
 
 void map_remove(struct map *map, const char *key)

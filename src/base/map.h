@@ -21,4 +21,6 @@ void map_put_in(struct map *map, const void *scope, const char *key, const void 
 
 /* Makes room for so many keys in all, which spares a large map its growing. */
 void map_reserve(struct map *map, size_t count);
+/* Says that the key will soon be used. In a large map, waiting for its slot takes most of a lookup's time. */
+void map_prefetch(const struct map *map, const char *key);
 void map_free(struct map *map);

@@ -11,6 +11,8 @@
 
 void *xmalloc(size_t size) NEVER_NULL;
 void *xcalloc(size_t count, size_t size) NEVER_NULL;
+/* For an array of which every page is about to be written, or which will be read at random. */
+void *xcalloc_resident(size_t count, size_t size) NEVER_NULL;
 void *xrealloc(void *old, size_t count, size_t size) NEVER_NULL;
 /* The exception, for a caller that can name the file which asked for so much: it returns NULL, and leaves `old` as it
  * was, if 16 MiB or more cannot be had. */

@@ -12,13 +12,26 @@ size_t text_utf8_length(const char *text, size_t available)
     return length > 0 ? (size_t)length : 0;
 }
 
+/* Tests eight bytes at once. A subtraction that borrows sets the high bit of a byte. */
+static bool is_plain_word(uint64_t word, const char *stops)
+{
+    const uint64_t ones = UINT64_MAX / 0xff;
+    uint64_t odd = word | (word + ones) | (word - 0x20 * ones);
+    for (; *stops; stops++)
+        odd |= (word ^ (uint8_t)*stops * ones) - ones;
+    return !(odd & 0x80 * ones);
+}
+
 size_t text_plain_length(const char *text, size_t available, const char *stops)
 {
-    uint64_t is_plain[4] = {UINT64_MAX << 0x20, UINT64_MAX >> 1}; /* a bit for each byte */
-    for (const uint8_t *stop = (const uint8_t *)stops; *stop; stop++)
-        is_plain[*stop / 64] &= ~((uint64_t)1 << *stop % 64);
+    uint64_t word = 0;
     size_t length = 0;
-    while (length < available && is_plain[(uint8_t)text[length] / 64] >> (uint8_t)text[length] % 64 & 1)
+    for (; length + sizeof word <= available; length += sizeof word) {
+        memcpy(&word, text + length, sizeof word);
+        if (!is_plain_word(word, stops))
+            break;
+    }
+    while (length < available && is_plain_word((uint8_t)text[length] * (UINT64_MAX / 0xff), stops))
         length++;
     return length;
 }

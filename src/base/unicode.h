@@ -10,5 +10,5 @@ void text_escape(struct buffer *out, const char *text, const char *also);
 /* Rewrites a file's bytes as plain UTF-8: it drops a byte-order mark, and converts UTF-16 that has one. Half of a
  * surrogate pair becomes U+FFFD. */
 void text_decode(struct buffer *text);
-/* The length of the run of printable ASCII at the start of the text, up to the first byte that is among `stops`. */
+/* The length of the run of printable ASCII at the start of the text, up to the first of the ASCII `stops`. */
 size_t text_plain_length(const char *text, size_t available, const char *stops);

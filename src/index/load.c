@@ -1,6 +1,9 @@
 /* Loads the model from an index whose seal holds. */
+#include <malloc.h>
+
 #include "base/checked.h"
 #include "index/tables.h"
+#include "base/threads.h"
 
 bool index_load_files(struct index *index)
 {
@@ -69,19 +72,23 @@ static const flat_keys *load_keys(void *context)
     return &index->keys;
 }
 
-static void unpack_model(struct index *index, struct packed_section *sections)
+struct unpacking {
+    struct index *index;
+    const struct packed_section *sections;
+    char *tensor_bytes;
+};
+
+/* The caller brings the room for the bytes, since another thread's heap would keep the memory. */
+static void unpack_tensors(struct index *index, const struct packed_section *sections, char *bytes)
+{
+    section_unpack(&sections[SECTION_TEXTS], index->texts);
+    section_unpack(&sections[SECTION_TENSORS], bytes);
+    tensors_read(bytes, index->texts, &index->loader, index->tensors.at, index->tensors.count);
+}
+
+static void unpack_records(struct index *index, const struct packed_section *sections)
 {
     struct model_parts *parts = &index->parts;
-    size_t unused;
-    index->texts = section_bytes(&sections[SECTION_TEXTS], &unused);
-    index->values = section_heap(&sections[SECTION_VALUES]);
-    index->tensors.at = section_tensors(&sections[SECTION_TENSORS], index->texts);
-    index->tensors.count = index->tensors.capacity = sections[SECTION_TENSORS].count;
-    buffer_free(&sections[SECTION_TENSORS].bytes); /* Checksums do not compress, so this one is large. */
-    index->loader.load = index_load_pieces;
-    vec_each (stored, &index->tensors)
-        stored->tensor.loader = &index->loader;
-
     struct record_targets targets = targets_of(index, index->values);
     struct provenance *from = section_records(SECTION_PROVENANCE, &sections[SECTION_PROVENANCE], &targets);
     from->saved_ns = parts->from.saved_ns;
@@ -90,12 +97,39 @@ static void unpack_model(struct index *index, struct packed_section *sections)
     UNPACK(&parts->from.optimizers, SECTION_OPTIMIZERS, &sections[SECTION_OPTIMIZERS], &targets);
     UNPACK(&parts->groups, SECTION_GROUPS, &sections[SECTION_GROUPS], &targets);
     UNPACK(&parts->entries, SECTION_ENTRIES, &sections[SECTION_ENTRIES], &targets);
+    vec_each (entry, &parts->entries)
+        entry->stored = entry->tensor;
     UNPACK(&parts->params, SECTION_PARAMS, &sections[SECTION_PARAMS], &targets);
     index->details = section_records(SECTION_DETAILS, &sections[SECTION_DETAILS], &targets);
     for (size_t i = 0; i < sections[SECTION_DETAILS].count; i++)
         parts->params.at[index->details[i].number].details = &index->details[i];
-    vec_each (entry, &parts->entries)
-        entry->stored = entry->tensor;
+}
+
+static int unpack_half(void *context, size_t half, size_t worker, struct error *err)
+{
+    (void)worker, (void)err;
+    const struct unpacking *unpacking = context;
+    if (half == 0)
+        unpack_records(unpacking->index, unpacking->sections);
+    else
+        unpack_tensors(unpacking->index, unpacking->sections, unpacking->tensor_bytes);
+    return 0;
+}
+
+static int unpack_model(struct index *index, const struct packed_section *sections, struct error *err)
+{
+    enum { WORTH_A_THREAD = 10000 };
+    size_t count = sections[SECTION_TENSORS].count;
+    index->texts = xcalloc_resident(section_length(&sections[SECTION_TEXTS]), 1);
+    index->values = section_heap(&sections[SECTION_VALUES]);
+    index->tensors.at = xcalloc_resident(count, sizeof *index->tensors.at);
+    index->tensors.count = index->tensors.capacity = count;
+    index->loader.load = index_load_pieces;
+    struct unpacking unpacking = {
+        .index = index, .sections = sections, .tensor_bytes = xmalloc(section_length(&sections[SECTION_TENSORS]))};
+    int rc = parallel_for(2, count < WORTH_A_THREAD ? 1 : threads_count(), unpack_half, &unpacking, err);
+    free(unpacking.tensor_bytes);
+    return rc;
 }
 
 int index_load_model(struct index *index, struct error *err)
@@ -116,7 +150,7 @@ int index_load_model(struct index *index, struct error *err)
     sqlite3_db_release_memory(db->handle);
     int rc = database_check(db, err);
     if (rc == 0)
-        unpack_model(index, sections);
+        rc = unpack_model(index, sections, err);
     index->packed_keys = sections[SECTION_KEYS];
     index->packed_key_values = sections[SECTION_KEY_VALUES];
     for (int section = 0; section < SECTION_COUNT; section++)
@@ -128,6 +162,7 @@ int index_load_model(struct index *index, struct error *err)
     from->path = index->path;
     from->files = &index->files;
     from->problems = &index->problems;
+    malloc_trim(0); /* What was unpacked would otherwise count towards the peak. */
     index->model = model_assemble(&index->parts, &index->arena);
     return 0;
 }

@@ -1,12 +1,10 @@
 #include "index/records.h"
 
 #include <assert.h>
-#include <sys/mman.h>
 #include <xxhash.h>
 #include <zstd.h>
 
 #include "base/checked.h"
-#include "base/limits.h"
 #include "codec/pickle_build.h"
 
 /* To keep one more field of the model in the index, add it here as F(member). */
@@ -193,44 +191,37 @@ void record_writer_store(struct record_writer *writer, struct database *db)
     }
 }
 
-/* Every record is about to be written, and the kernel maps pages in one go at half the cost of a fault for each. */
-static void *records_new(size_t count, size_t size)
+size_t section_length(const struct packed_section *packed)
 {
-    enum { PAGE = 4096, POPULATE_WRITE = 23 }; /* Linux takes this advice from 5.14. */
-    char *records = xcalloc(count, size);
-    size_t lead = (uintptr_t)records % PAGE;
-    if (count * size >= MiB)
-        madvise(records - lead, lead + count * size, POPULATE_WRITE);
-    return records;
+    return (size_t)ZSTD_getFrameContentSize(packed->bytes.data, packed->bytes.length);
 }
 
-char *section_bytes(const struct packed_section *packed, size_t *length)
+void section_unpack(const struct packed_section *packed, char *bytes)
 {
-    *length = (size_t)ZSTD_getFrameContentSize(packed->bytes.data, packed->bytes.length);
-    char *plain = xmalloc(*length);
-    if (ZSTD_isError(ZSTD_decompress(plain, *length, packed->bytes.data, packed->bytes.length))) {
-        free(plain);
+    if (ZSTD_isError(ZSTD_decompress(bytes, section_length(packed), packed->bytes.data, packed->bytes.length)))
         out_of_memory();
-    }
-    return plain;
+}
+
+static char *section_bytes(const struct packed_section *packed)
+{
+    char *bytes = xmalloc(section_length(packed));
+    section_unpack(packed, bytes);
+    return bytes;
 }
 
 struct pickle *section_heap(const struct packed_section *packed)
 {
-    size_t length;
-    char *bytes = section_bytes(packed, &length);
-    struct pickle *heap = pickle_from_heap_bytes(bytes, length);
+    char *bytes = section_bytes(packed);
+    struct pickle *heap = pickle_from_heap_bytes(bytes, section_length(packed));
     free(bytes);
     return heap;
 }
 
-struct stored_tensor *section_tensors(const struct packed_section *packed, const char *texts)
+void tensors_read(const char *bytes, const char *texts, struct piece_loader *loader, struct stored_tensor *tensors,
+                  size_t count)
 {
-    size_t length;
-    struct stored_tensor *tensors = records_new(packed->count, sizeof *tensors);
-    char *bytes = section_bytes(packed, &length);
     const char *at = bytes, *last_name = NULL;
-    for (struct stored_tensor *stored = tensors; stored < tensors + packed->count; stored++) {
+    for (struct stored_tensor *stored = tensors; stored < tensors + count; stored++) {
         struct tensor *tensor = &stored->tensor;
         const char *name = texts + take_number(&at);
         tensor->dtype = name == last_name ? stored[-1].tensor.dtype : dtype_from_torch(name);
@@ -240,9 +231,8 @@ struct stored_tensor *section_tensors(const struct packed_section *packed, const
             tensor->shape.dim[axis] = take_number(&at);
         atomic_init(&tensor->damaged, take_number(&at));
         stored->checksum = (uint64_t)take_number(&at);
+        tensor->loader = loader;
     }
-    free(bytes);
-    return tensors;
 }
 
 static void set_field(const struct field *field, int64_t number, const struct record_targets *targets, void *member)
@@ -262,8 +252,7 @@ static void set_field(const struct field *field, int64_t number, const struct re
 void *section_records(enum section section, const struct packed_section *packed, const struct record_targets *targets)
 {
     const struct record_kind *kind = &KINDS[section];
-    size_t length;
-    char *records = records_new(packed->count, kind->size), *bytes = section_bytes(packed, &length);
+    char *records = xcalloc_resident(packed->count, kind->size), *bytes = section_bytes(packed);
     const char *at = bytes;
     uint64_t numbers[MOST_FIELDS] = {0};
     for (char *record = records; record < records + packed->count * kind->size; record += kind->size) {

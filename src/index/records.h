@@ -67,9 +67,13 @@ struct record_targets {
 };
 
 /* The sections must have passed the index's checksum. The caller frees what these return. */
-char *section_bytes(const struct packed_section *packed, size_t *length) NEVER_NULL;
+size_t section_length(const struct packed_section *packed);
+void section_unpack(const struct packed_section *packed, char *bytes);
 struct pickle *section_heap(const struct packed_section *packed) NEVER_NULL;
-struct stored_tensor *section_tensors(const struct packed_section *packed, const char *texts) NEVER_NULL;
-/* An array of the section's records, in which the fields that are not kept are zero. */
+/* Fills an array of zeros from the unpacked section of tensors. */
+void tensors_read(const char *bytes, const char *texts, struct piece_loader *loader, struct stored_tensor *tensors,
+                  size_t count);
+/* An array of the section's records, in which the fields that are not kept are zero. It only points at the
+ * targets, which need not have been filled yet. */
 void *section_records(enum section section, const struct packed_section *packed,
                       const struct record_targets *targets) NEVER_NULL;

@@ -281,8 +281,9 @@ void entry_relate(struct entry *entry, const struct shape *shape)
     entry->param_ndim = (int8_t)(shape ? shape->ndim : 0);
 }
 
-/* Gives each parameter its weight and its states, in the order of the entries. */
-static void attach_entries(struct model_parts *parts, struct arena *arena)
+/* Gives each parameter its weight and its states, in the order of the entries, and appends the extras to a list. A
+ * large model is larger than the processor's caches, so every walk over it counts. */
+static void attach_entries(struct model_parts *parts, struct arena *arena, entry_list *extras)
 {
     vec_each (entry, &parts->entries)
         if (entry->role == ROLE_STATE)
@@ -294,40 +295,49 @@ static void attach_entries(struct model_parts *parts, struct arena *arena)
     }
     vec_each (entry, &parts->entries) {
         entry->root_path = entry->path;
-        if (entry->role == ROLE_EXTRA)
+        if (entry->role == ROLE_EXTRA) {
+            entry_relate(entry, NULL);
+            entry->number = (int64_t)extras->count;
+            vec_push(extras, entry);
             continue;
+        }
         struct param *param = &parts->params.at[entry->number];
         *(entry->role == ROLE_MODEL ? &param->weight : &param->states[param->state_count++]) = entry;
         entry->fqn = param->fqn;
     }
-    vec_each (param, &parts->params)
-        param->shape = param_find_shape(param);
+}
+
+static void relate_param(struct param *param)
+{
+    param->shape = param_find_shape(param);
+    if (param->weight)
+        entry_relate((struct entry *)param->weight, param->shape);
+    for (size_t i = 0; i < param->state_count; i++)
+        entry_relate((struct entry *)param->states[i], param->shape);
 }
 
 struct model *model_assemble(struct model_parts *parts, struct arena *arena)
 {
     struct model *model = xcalloc(1, sizeof *model);
     struct builder builder = {.model = model, .pool = pool_new()};
-    size_t extras = 0;
+    entry_list extras = {0};
     builder.arena = &builder.pool->arena;
-    attach_entries(parts, arena);
-    vec_each (entry, &parts->entries) {
-        entry_relate(entry, entry->role == ROLE_EXTRA ? NULL : parts->params.at[entry->number].shape);
-        entry->number = entry->role == ROLE_EXTRA ? (int64_t)extras++ : entry->number;
-    }
+    attach_entries(parts, arena, &extras);
     model->references = 1;
     model->from = &parts->from;
     model->saved = model;
     model->step = NONE;
     model->module_metadata = parts->from.module_metadata;
     model->params = make_pages(parts->params.count, NULL);
-    model->extras = make_pages(extras, NULL);
+    model->extras = make_pages(extras.count, NULL);
     model->groups = (struct groups){.at = parts->groups.at, .count = parts->groups.count};
-    vec_each (param, &parts->params)
+    vec_each (param, &parts->params) {
+        relate_param(param);
         builder_put_param(&builder, param->number, param);
-    vec_each (entry, &parts->entries)
-        if (entry->role == ROLE_EXTRA)
-            builder_put_extra(&builder, entry->number, entry);
+    }
+    vec_each (extra, &extras)
+        builder_put_extra(&builder, (*extra)->number, *extra);
+    vec_free(&extras);
     builder_index_names(&builder);
     return (struct model *)builder_end(&builder);
 }

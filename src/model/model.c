@@ -40,6 +40,10 @@ static void file_former_names(struct names *names, const struct param *param, st
         file_param(names, details->former_fqn, param, scratch);
     if (details->former_optim_fqn)
         file_param(names, details->former_optim_fqn, param, scratch);
+}
+
+static void file_former_paths(struct names *names, const struct param *param)
+{
     for (size_t i = 0; i < param->state_count; i++)
         if (text_after(param->states[i]->former_path, "extra/"))
             map_put(&names->extras, param->states[i]->former_path, param->states[i]);
@@ -47,18 +51,28 @@ static void file_former_names(struct names *names, const struct param *param, st
 
 const char *builder_index_names(struct builder *builder)
 {
+    enum { LOOK_AHEAD = 8 };
     struct model *model = builder->model;
+    param_list detailed = {0};
     struct names *names = arena_new(builder->arena, struct names);
     struct buffer scratch = {0};
     const char *repeated = NULL;
     names->pool = pool_hold(builder->pool);
     arena_defer(builder->arena, free_names, names);
     map_reserve(&names->params, model->params.count);
-    model_each_param (param, model)
+    model_each_param (param, model) {
+        const struct param *later = model_param_at(model, param->number + LOOK_AHEAD);
+        if (later)
+            map_prefetch(&names->params, later->fqn);
         if (!file_param(names, param->fqn, param, &scratch))
             repeated = param->fqn;
-    model_each_param (param, model)
-        file_former_names(names, param, &scratch);
+        if (param->details)
+            vec_push(&detailed, param);
+        file_former_paths(names, param);
+    }
+    vec_each (param, &detailed) /* A former name gives way to every present one. */
+        file_former_names(names, *param, &scratch);
+    vec_free(&detailed);
     for (size_t i = 0; i < model->extras.count; i++) {
         const struct entry *extra = model_extra_at(model, (int64_t)i);
         if (!extra)
