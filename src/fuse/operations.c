@@ -196,7 +196,11 @@ static void on_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_info
     if (file.has_new_status) /* A negative offset leaves the pages alone, so this cannot wait for a read. */
         fuse_lowlevel_notify_inval_inode(server->session, number, -1, 0);
     translate_file(&file, info);
+    struct reader *reader = vfs_hold_reader(file.handle); /* After the reply, the handle may go at any time. */
     reply_open(request, info);
+    if (reader)
+        reader_expect(reader);
+    reader_drop(reader);
 }
 
 static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, mode_t mode, struct fuse_file_info *info)

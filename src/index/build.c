@@ -1,4 +1,5 @@
 /* Reads a checkpoint, names what it holds, and writes the parts of its model into the tables. */
+#include <malloc.h>
 #include <xxhash.h>
 
 #include "index/piece_text.h"
@@ -119,5 +120,6 @@ int index_build(struct database *db, const struct location *location, const stru
     saved_free(&saved);
     problems_free(&problems);
     fileset_free(&files);
+    malloc_trim(0); /* A build's memory would otherwise stay with the daemon. */
     return rc;
 }

@@ -1,5 +1,4 @@
 /* Finds the index of a checkpoint, builds it where it does not hold, and does without it where it cannot be kept. */
-#include <malloc.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -103,8 +102,9 @@ static bool open_existing(struct index *index)
     struct error ignored;
     if (database_open(&index->db, index->place.index, SQLITE_OPEN_READWRITE, &ignored) == 0) {
         index->db.patience_ms = PATIENCE_MS;
+        /* One transaction lasts until the model has been read, since each takes a dozen system calls. */
         database_script(&index->db,
-                        "PRAGMA trusted_schema = OFF; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY");
+                        "PRAGMA trusted_schema = OFF; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY; BEGIN");
     }
     index->seal = tables_seal(&index->db);
     if (index->seal && index_load_files(index))
@@ -206,7 +206,6 @@ struct index *index_open(struct location *location, const char *state, const str
     }
     if (rc == 0)
         rc = index_load_model(index, err);
-    malloc_trim(0); /* A build's memory would otherwise stay with the daemon. */
     if (rc < 0)
         index_free(index);
     return rc < 0 ? NULL : index;

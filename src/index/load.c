@@ -72,6 +72,8 @@ static const flat_keys *load_keys(void *context)
     return &index->keys;
 }
 
+enum { MANY_TENSORS = 10000 };
+
 struct unpacking {
     struct index *index;
     const struct packed_section *sections;
@@ -118,7 +120,6 @@ static int unpack_half(void *context, size_t half, size_t worker, struct error *
 
 static int unpack_model(struct index *index, const struct packed_section *sections, struct error *err)
 {
-    enum { WORTH_A_THREAD = 10000 };
     size_t count = sections[SECTION_TENSORS].count;
     index->texts = xcalloc_resident(section_length(&sections[SECTION_TEXTS]), 1);
     index->values = section_heap(&sections[SECTION_VALUES]);
@@ -127,7 +128,7 @@ static int unpack_model(struct index *index, const struct packed_section *sectio
     index->loader.load = index_load_pieces;
     struct unpacking unpacking = {
         .index = index, .sections = sections, .tensor_bytes = xmalloc(section_length(&sections[SECTION_TENSORS]))};
-    int rc = parallel_for(2, count < WORTH_A_THREAD ? 1 : threads_count(), unpack_half, &unpacking, err);
+    int rc = parallel_for(2, count < MANY_TENSORS ? 1 : threads_count(), unpack_half, &unpacking, err);
     free(unpacking.tensor_bytes);
     return rc;
 }
@@ -147,8 +148,9 @@ int index_load_model(struct index *index, struct error *err)
         section->count = (size_t)column_int(rows, 0);
     }
     load_problems(index);
-    sqlite3_db_release_memory(db->handle);
     int rc = database_check(db, err);
+    database_rollback(db);
+    sqlite3_db_release_memory(db->handle);
     if (rc == 0)
         rc = unpack_model(index, sections, err);
     index->packed_keys = sections[SECTION_KEYS];
@@ -162,7 +164,8 @@ int index_load_model(struct index *index, struct error *err)
     from->path = index->path;
     from->files = &index->files;
     from->problems = &index->problems;
-    malloc_trim(0); /* What was unpacked would otherwise count towards the peak. */
+    if (index->tensors.count >= MANY_TENSORS)
+        malloc_trim(0); /* What was unpacked would otherwise count towards the peak. */
     index->model = model_assemble(&index->parts, &index->arena);
     return 0;
 }

@@ -1,7 +1,5 @@
 #include "index/piece_text.h"
 
-#include <ctype.h>
-
 static void write_numbers(struct buffer *out, const int64_t *numbers, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
@@ -60,7 +58,7 @@ static size_t read_numbers(const char **text, int64_t *numbers, size_t most)
     size_t count = 0;
     const char *at = *text + 1; /* past the bracket or comma before it */
     for (int depth = 0; *at && (depth > 0 || count == 0);) {
-        if (*at != '-' && !isdigit((unsigned char)*at)) {
+        if (*at != '-' && (*at < '0' || *at > '9')) {
             depth += (*at == '[') - (*at == ']');
             at++;
             continue;

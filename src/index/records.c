@@ -198,7 +198,8 @@ size_t section_length(const struct packed_section *packed)
 
 void section_unpack(const struct packed_section *packed, char *bytes)
 {
-    if (ZSTD_isError(ZSTD_decompress(bytes, section_length(packed), packed->bytes.data, packed->bytes.length)))
+    size_t length = section_length(packed);
+    if (length && ZSTD_isError(ZSTD_decompress(bytes, length, packed->bytes.data, packed->bytes.length)))
         out_of_memory();
 }
 

@@ -4,7 +4,7 @@
 
 enum {
     SCRATCH_BYTES = 256 << 10, /* stays in the second-level cache */
-    VECTOR_RUN = 2048,         /* from this length on, the kernel scatters runs faster than a second copy does */
+    VECTOR_RUN = 1024,         /* from this length on, the kernel scatters runs faster than a second copy does */
     LONE_RUN = 256,            /* from this length on, a run is worth a read of its own, which spares the gaps */
     CHEAP_GAP = 4096,          /* copying this much costs about one read */
     MOST_VECTORS = 256,

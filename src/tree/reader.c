@@ -5,6 +5,10 @@
 
 #define BLOCK_BYTES ((uint64_t)SLAB_BYTES)
 enum { NEAR_BLOCKS = 4 }; /* On quick storage, at most this many blocks are ahead of one reader. */
+enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* Reading only a header starts nothing. */
+
+/* Whether more than a header has been read since a large file was last opened. */
+static atomic_bool is_streaming;
 
 static struct reader *new_reader(enum reader_caller caller)
 {
@@ -191,10 +195,11 @@ static bool caller_gathers(const struct reader *reader, int queued)
 /* Returns how many blocks the caller is to gather after it has delivered. */
 static int look_ahead(struct reader *reader, uint64_t offset, size_t length)
 {
-    enum { SLOW_STREAK = 64 << 10, QUICK_STREAK = 256 << 10 }; /* Reading only a header starts nothing. */
     bool in_order = offset + BLOCK_BYTES >= reader->expected && offset <= reader->expected + BLOCK_BYTES;
     reader->streak = (in_order ? reader->streak : 0) + length;
     reader->expected = offset + length;
+    if (reader->streak >= QUICK_STREAK && !is_streaming)
+        is_streaming = true;
     int queued = 0;
     if (in_order && reader->streak >= SLOW_STREAK && storage_is_slow())
         queued = queue_blocks(reader, offset, AHEAD_BLOCKS);
@@ -205,6 +210,16 @@ static int look_ahead(struct reader *reader, uint64_t offset, size_t length)
     while (queued-- > 0)
         reader->jobs += threads_submit(load_next, reader) == 0;
     return 0;
+}
+
+void reader_expect(struct reader *reader)
+{
+    if (reader->file->size < QUICK_STREAK || !atomic_exchange(&is_streaming, false) || storage_width() == 1)
+        return;
+    lock_take(&reader->lock);
+    if (!reader->streak && has_spare_core(reader) && queue_blocks(reader, 0, 1))
+        load_first_queued_locked(reader);
+    lock_release(&reader->lock);
 }
 
 /* NULL unless a block has the byte at `offset`. A block that no thread has begun is loaded here: a loader's own threads

@@ -49,6 +49,10 @@ void reader_drop(struct reader *reader);
 /* The same, as an undo for unwind_push. */
 void reader_undo(void *reader);
 
+/* For a server that has just answered an open. While files are being read one after another, it gathers the first
+ * block before that is asked for. It never runs out of memory. */
+void reader_expect(struct reader *reader);
+
 /* Is given the bytes, in one or two parts, which are valid only during the call. */
 typedef int reader_delivery(void *context, const struct iovec *parts, int count, struct error *err);
 

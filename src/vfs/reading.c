@@ -102,6 +102,11 @@ int vfs_open(struct vfs *vfs, struct inode *inode, int flags, pid_t thread, stru
     return rc;
 }
 
+struct reader *vfs_hold_reader(struct handle *handle)
+{
+    return handle->draft ? NULL : reader_hold(handle->reader);
+}
+
 static int read_draft(struct draft *draft, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
                       struct error *err)
 {

@@ -74,6 +74,8 @@ struct vfs_file {
 int vfs_open(struct vfs *vfs, struct inode *inode, int flags, pid_t thread, struct vfs_file *file, struct error *err);
 int vfs_create(struct vfs *vfs, struct inode *folder, const char *name, int flags, pid_t thread,
                struct vfs_entry *entry, struct vfs_file *file, struct error *err);
+/* NULL for a file that is being written. The caller drops it. */
+struct reader *vfs_hold_reader(struct handle *handle);
 /* As reader_read. */
 int vfs_read(struct handle *handle, uint64_t offset, size_t length, reader_delivery *deliver, void *context,
              struct error *err);

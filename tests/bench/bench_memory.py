@@ -22,6 +22,14 @@ def touched(size, advice):
     return memory
 
 
+def warm_fragments(size):
+    """The fragments stay warm for as long as the result is kept."""
+    kept = touched(size // FRAGMENT * FRAGMENT, mmap.MADV_NOHUGEPAGE)  # A huge page cannot be freed in part.
+    for start in range(0, len(kept), FRAGMENT):
+        kept.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, FRAGMENT - mmap.PAGESIZE)
+    return kept
+
+
 def moved_pages():
     found = re.search(r"pgmigrate_success (\d+)", Path("/proc/vmstat").read_text())
     return int(found[1]) if found else 0
@@ -36,10 +44,7 @@ class WarmMemory:
         if self.kept and moved_pages() - self.moved < len(self.kept) // FRAGMENT:
             return False
         self.kept = None
-        fragments = min(MOST_BYTES, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 2) // FRAGMENT
-        self.kept = touched(fragments * FRAGMENT, mmap.MADV_NOHUGEPAGE)  # A huge page cannot be freed in part.
-        for start in range(0, len(self.kept), FRAGMENT):
-            self.kept.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, FRAGMENT - mmap.PAGESIZE)
+        self.kept = warm_fragments(min(MOST_BYTES, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 2))
         self.moved = moved_pages()
         return True
 

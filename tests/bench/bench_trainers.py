@@ -11,8 +11,11 @@ from pathlib import Path
 import bench_inputs
 import torch
 from bench_forks import serve
+from bench_memory import warm_fragments
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from transformers import LlamaForCausalLM
+
+TAKEN_BYTES = {"from_pretrained": 1 << 30, "load_checkpoint": 3 << 30}
 
 
 def from_pretrained(checkpoint):
@@ -40,9 +43,10 @@ def load_checkpoint(checkpoint):
 
 def main(loader, checkpoint, digests):
     work = globals()[loader](checkpoint)
-    start = time.perf_counter()
-    tensors = work()
-    seconds = time.perf_counter() - start
+    with warm_fragments(TAKEN_BYTES[loader]):  # A new engine has used up much of what the benchmark keeps warm.
+        start = time.perf_counter()
+        tensors = work()
+        seconds = time.perf_counter() - start
     if digests:
         found = {path: hashlib.sha256(tensor.contiguous().numpy()).hexdigest() for path, tensor in tensors()}
         Path(digests).write_text(json.dumps(found))
