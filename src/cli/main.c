@@ -85,8 +85,10 @@ static int run_command(struct invocation *call, int count, char **words, struct 
     if (call->operands.count < command->least || call->operands.count > command->most)
         return fail(err, EINVAL, "usage: ckptfs %s %s; see `ckptfs %s --help`", command->name, command->operands,
                     command->name);
-    if (!(command->takes & TAKES_MOUNT))
+    if (!(command->takes & TAKES_MOUNT)) {
         nearby_enable();
+        index_keep_memory();
+    }
     return command->run(call, err);
 }
 

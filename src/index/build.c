@@ -5,6 +5,13 @@
 #include "index/piece_text.h"
 #include "index/tables.h"
 
+static bool keeps_memory;
+
+void index_keep_memory(void)
+{
+    keeps_memory = true;
+}
+
 static void write_files(struct database *db, const struct fileset *files, bool *durable)
 {
     *durable = !fileset_had_io_error(files);
@@ -120,6 +127,7 @@ int index_build(struct database *db, const struct location *location, const stru
     saved_free(&saved);
     problems_free(&problems);
     fileset_free(&files);
-    malloc_trim(0); /* A build's memory would otherwise stay with the daemon. */
+    if (!keeps_memory)
+        malloc_trim(0);
     return rc;
 }

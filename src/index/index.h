@@ -13,6 +13,9 @@ struct index;
 /* Takes over the location. The options must outlive the index. NULL on failure. */
 struct index *index_open(struct location *location, const char *state, const struct naming_options *options,
                          struct error *err);
+/* From now on, the memory that a build has freed stays with the process, which will use it for pieces. That suits a
+ * command, and not a daemon or a training job. Call it before there are threads. */
+void index_keep_memory(void);
 /* Every model that was made from this index must have been dropped. */
 void index_free(struct index *index);
 

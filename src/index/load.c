@@ -2,8 +2,8 @@
 #include <malloc.h>
 
 #include "base/checked.h"
-#include "index/tables.h"
 #include "base/threads.h"
+#include "index/tables.h"
 
 bool index_load_files(struct index *index)
 {

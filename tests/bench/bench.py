@@ -12,6 +12,7 @@ import functools
 import math
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Generator
 from dataclasses import replace
@@ -24,10 +25,9 @@ from bench_jobs import JOBS
 from bench_memory import WarmMemory, warm_huge_pages
 from bench_rows import HUGE_PAGE_BYTES, ROWS
 
-FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 61, 60
+FEWEST_RUNS, MOST_RUNS, SECONDS_A_ROW = 3, 61, 150
 SECONDS_FOR_FEWEST = 15  # A row that is far from its target may stop after this long, with fewer runs.
 source_named = functools.cache(runs.Input)
-used = set()  # the names of the inputs that earlier rows have read
 memory = WarmMemory()
 
 
@@ -61,7 +61,7 @@ def is_settled(result):
     return sum(math.comb(len(speeds), count) for count in range(fewer + 1)) / 2 ** len(speeds) < 0.02
 
 
-def measure(row, options):
+def measure(row, options, folder):
     result = report.Result(row, [], [])
     sides = [
         (row.ours, source_named(row.source), result.ours),
@@ -69,7 +69,8 @@ def measure(row, options):
     ]
 
     def work(contender, source, checked=False):
-        with runs.new_run(source, options.tmpfs, checked, options.verbose) as run:
+        lasting = folder / ("ours" if contender is row.ours else "peer")
+        with runs.new_run(source, lasting, options.tmpfs, checked, options.verbose) as run:
             if row.cold:
                 source.evict()
             warm_huge_pages(HUGE_PAGE_BYTES.get(source.folder.name, 32 << 20))
@@ -89,9 +90,9 @@ def measure(row, options):
             return seconds > SECONDS_FOR_FEWEST and is_settled(result)
         return count == MOST_RUNS or seconds > SECONDS_A_ROW or is_settled(result)
 
-    for other in {*map(source_named, used)} - {source for _, source, _ in sides}:
-        other.evict()  # The kernel would otherwise have to make room during the runs.
-    used.update(source.folder.name for _, source, _ in sides)
+    for stamp in runs.CACHE.glob("*/made-by.sha256"):
+        if stamp.parent not in (source.folder for _, source, _ in sides):
+            source_named(stamp.parent.name).evict()  # The kernel would otherwise have to make room during the runs.
     memory.renew()
     for contender, source, _ in sides:
         runs.read_files(source.files())
@@ -135,13 +136,12 @@ def main():
         print("\n".join(f"{row.name:21} {row.work}, against {row.peer_name}" for row in rows))
         return 0
     runs.CACHE.mkdir(parents=True, exist_ok=True)
-    for stamp in runs.CACHE.glob("*/made-by.sha256"):
-        runs.Input(stamp.parent.name).evict()
     print(f"{report.machine()}\n\n{report.line(report.COLUMNS)}", flush=True)
     results = []
     for row in rows:
         try:
-            results.append(measure(row, options))
+            with tempfile.TemporaryDirectory(dir=runs.CACHE) as folder:
+                results.append(measure(row, options, Path(folder)))
             print(report.line(results[-1].cells()), flush=True)
         except (runs.Failed, checks.Wrong, OSError) as error:
             print(f"{row.name}: {type(error).__name__}: {error}", file=sys.stderr)

@@ -89,6 +89,7 @@ class Run:
     source: Input
     scratch: Path
     out: Path
+    lasting: Path  # a folder that all runs of one side share
     checked: bool
     verbose: bool
     program: Path = CKPTFS
@@ -101,6 +102,13 @@ class Run:
     def ckptfs(self, command, *arguments):
         return [self.program, command, "--state", self.scratch / "state", *arguments]
 
+    def with_index(self, command, status=0):
+        """The same run, with the state that the command has left. The run that is checked comes first, and makes it."""
+        run = replace(self, scratch=self.lasting)
+        if self.checked:
+            call(run.ckptfs(command, self.source.path), status=status)
+        return run
+
     def point(self, name):
         (self.scratch / name).mkdir()
         return self.scratch / name
@@ -111,9 +119,9 @@ class Run:
 
 
 @contextlib.contextmanager
-def new_run(source, tmpfs, checked, verbose):
+def new_run(source, lasting, tmpfs, checked, verbose):
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch, tempfile.TemporaryDirectory(dir=tmpfs) as output:
-        yield Run(source, Path(scratch), Path(output) / "out", checked, verbose)
+        yield Run(source, Path(scratch), Path(output) / "out", lasting, checked, verbose)
 
 
 def call(words, stdout=subprocess.PIPE, status=0, **options):
@@ -190,8 +198,7 @@ def first_timeline(run):
 
 
 def second_timeline(run):
-    call(run.ckptfs("timeline", run.source.path), status=1)
-    return first_timeline(run)
+    return first_timeline(run.with_index("timeline", status=1))
 
 
 def first_listing(run):
@@ -203,8 +210,7 @@ def first_listing(run):
 
 
 def second_listing(run):
-    call(run.ckptfs("ls", run.source.path))
-    return first_listing(run)
+    return first_listing(run.with_index("ls"))
 
 
 def cp(run):

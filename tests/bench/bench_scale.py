@@ -51,7 +51,7 @@ def by_release(contender):
 def warm_cat(run):
     """One tensor from the middle of the checkpoint, once the index has been made."""
     path = list(run.source.truth)[len(run.source.truth) // 2]
-    runs.call(run.ckptfs("info", run.source.path))
+    run = run.with_index("info")
     sample = runs.timed(run, run.ckptfs("cat", run.source.path, f"{path}.bin"), run.out)
     run.check(checks.same_bytes, path, run.out.read_bytes(), "float32")
     return sample

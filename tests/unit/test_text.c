@@ -57,6 +57,22 @@ static void natural_order_is_total(void)
     vec_free(&list);
 }
 
+static void a_plain_run_ends_at_any_odd_byte_in_any_place(void)
+{
+    char text[] = " !#0Aaz{|}~ !#0Aaz{|}~";
+    size_t length = strlen(text);
+    for (size_t place = 0; place < length; place++) {
+        char kept = text[place];
+        for (int byte = 0; byte < 0x100; byte++) {
+            text[place] = (char)byte;
+            bool is_plain = byte >= 0x20 && byte < 0x7f && byte != '"' && byte != '/';
+            CHECK_INT(text_plain_length(text, length, "\"/"), is_plain ? length : place);
+        }
+        text[place] = kept;
+        CHECK_INT(text_plain_length(text, place, ""), place);
+    }
+}
+
 static void escaping_keeps_only_printable_utf8(void)
 {
     static const char *const cases[][3] = {
@@ -148,6 +164,7 @@ static void the_nearest_word_is_suggested(void)
 const struct test TESTS[] = {
     TEST(numbers_sort_by_value),
     TEST(natural_order_is_total),
+    TEST(a_plain_run_ends_at_any_odd_byte_in_any_place),
     TEST(escaping_keeps_only_printable_utf8),
     TEST(marks_and_utf16_become_plain_utf8),
     TEST(lines_are_trimmed),
