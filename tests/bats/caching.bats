@@ -40,16 +40,16 @@ with open(sys.argv[1], "rb") as file:
 	(($(stat -c %o mnt/export/state.pt) <= 16384))
 }
 
-daemon_has_read() {
-	(($(sed -n 's/^rchar: //p' "/proc/$DAEMON/io") >= $1))
+daemon_has_read_mib() {
+	(($(sed -n 's/^rchar: //p' "/proc/$DAEMON/io") >> 20 == $1))
 }
 
 @test "a file is gathered when it is opened, but only while files are being read whole" {
 	forge 'sparse_safetensors("a.safetensors", {f"w{n}": [1 << 19] for n in range(8)})'
 	mount_in_foreground a.safetensors --direct-io --threads 2
 	head -qc 128 mnt/model/w{0..7}.bin >/dev/null
-	fails daemon_has_read $((1 << 20))
+	daemon_has_read_mib 0
 	cmp mnt/model/w0.bin <(head -c 2M /dev/zero)
-	fails daemon_has_read $((3 << 20))
-	{ wait_until daemon_has_read $((3 << 20)); } <mnt/model/w1.bin
+	daemon_has_read_mib 2
+	{ wait_until daemon_has_read_mib 3; } <mnt/model/w1.bin
 }
