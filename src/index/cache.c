@@ -165,6 +165,7 @@ static int open_or_build(struct index *index, struct error *err)
     if (index_folder_lock(&folder, index->place.index, err) < 0)
         return INDEX_UNWRITABLE;
     int rc = build_unless_built(index, err);
+    database_rollback(&index->db); /* Tidying the folder can take seconds, for which no writer should wait. */
     if (rc == 0)
         index_folder_label(&folder, path_on_disk(index));
     else if (rc == -1 && access(index->place.index, F_OK) < 0)
@@ -178,6 +179,11 @@ static int open_or_build(struct index *index, struct error *err)
 static void end_queries(void *db)
 {
     database_end_queries(db);
+}
+
+static void close_database(void *db)
+{
+    database_close(db);
 }
 
 struct index *index_open(struct location *location, const char *state, const struct naming_options *options,
@@ -196,6 +202,7 @@ struct index *index_open(struct location *location, const char *state, const str
     lock_init(&index->lock, LOCK_INDEX);
     lock_set_repair(&index->lock, end_queries, &index->db);
 
+    unwind_push(close_database, &index->db);
     if (rc == 0)
         rc = open_or_build(index, err);
     if (rc == INDEX_UNWRITABLE) {
@@ -206,6 +213,7 @@ struct index *index_open(struct location *location, const char *state, const str
     }
     if (rc == 0)
         rc = index_load_model(index, err);
+    unwind_pop(close_database, &index->db);
     if (rc < 0)
         index_free(index);
     return rc < 0 ? NULL : index;
