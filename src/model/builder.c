@@ -276,7 +276,7 @@ void entry_relate(struct entry *entry, const struct shape *shape)
         entry->form = entry->role == ROLE_MODEL ? FORM_POINT : FORM_UNKNOWN;
     else if (shape)
         entry->form = state_form_of(entry->state, &entry->tensor->shape, shape);
-    else
+    else /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a state has a tensor */
         entry->form = entry->tensor->shape.ndim ? FORM_UNKNOWN : FORM_SCALAR;
     entry->param_ndim = (int8_t)(shape ? shape->ndim : 0);
 }
