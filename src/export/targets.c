@@ -124,7 +124,16 @@ static void plan_to_hf(struct export *export)
     plan_hf(export);
 }
 
-/* Ids get their names from a config.json only if it says which release wrote it. One made from arguments does not. */
+static bool has_frozen_weight(const struct model *model)
+{
+    model_each_param (param, model)
+        if (param->weight && param->weight->tied_to == NONE && !param_is_optimized(param))
+            return true;
+    return false;
+}
+
+/* Ids get their names from a config.json only if it says which release wrote it, which one made from arguments does
+ * not. Nor does it say which weights are frozen. */
 static void add_names(struct export *export)
 {
     struct buffer text = {0};
@@ -135,7 +144,8 @@ static void add_names(struct export *export)
         buffer_printf(&text, "%s\n", (*param)->fqn);
         has_names &= !fqn_is_id((*param)->fqn);
     }
-    if (has_names && !value_is_set(value_get(export_config(export), "transformers_version")))
+    bool has_release = value_is_set(value_get(export_config(export), "transformers_version"));
+    if (has_names && (!has_release || (trained.count && has_frozen_weight(export->model))))
         export_add_text(export, "resume/ckptfs.names", buffer_text(&text));
     buffer_free(&text);
     vec_free(&trained);

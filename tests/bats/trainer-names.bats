@@ -147,3 +147,10 @@ torch_save("run/checkpoint-1/optimizer.pt", {"state": state, "param_groups": [ad
 	refused ckptfs ls --names-from other --names "$TRAINER/param-names.txt" a.pt
 	says either
 }
+
+@test "a checkpoint that is written for the Trainer keeps its names when a weight is frozen" {
+	cp -r "$TRAINER/ckpt" llm
+	ckptfs edit llm --drop optim/model.layers.0.input_layernorm.weight
+	ckptfs convert llm out --to trainer
+	diff <(ckptfs sum llm 'optim/*' | sort) <(ckptfs sum out 'optim/*' | sort)
+}
