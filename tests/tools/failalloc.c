@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -37,9 +38,21 @@ static bool is_spared(void *caller)
                                        strstr(object.dli_fname, "/ld-"));
 }
 
+static _Thread_local bool is_starting_thread;
+
+/* AddressSanitizer calls this as a thread starts, and aborts if it runs out of memory. ckptfs never calls it. */
+int pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes)
+{
+    is_starting_thread = true;
+    __typeof__(pthread_getattr_np) *real = dlsym(RTLD_NEXT, "pthread_getattr_np");
+    int rc = real(thread, attributes);
+    is_starting_thread = false;
+    return rc;
+}
+
 static bool must_fail(void *caller, size_t bytes)
 {
-    if (!control)
+    if (!control || is_starting_thread)
         return false;
     control->calls++;
     control->bytes += (int64_t)bytes;
