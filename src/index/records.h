@@ -66,8 +66,9 @@ struct record_targets {
     const struct fileset *files;
 };
 
-/* The sections must have passed the index's checksum. The caller frees what these return. */
+/* The sections must have passed the index's checksum. The caller frees the pointers that these return. */
 size_t section_length(const struct packed_section *packed);
+/* `bytes` must have room for section_length() of them. */
 void section_unpack(const struct packed_section *packed, char *bytes);
 struct pickle *section_heap(const struct packed_section *packed) NEVER_NULL;
 /* Fills an array of zeros from the unpacked section of tensors. */

@@ -152,5 +152,6 @@ torch_save("run/checkpoint-1/optimizer.pt", {"state": state, "param_groups": [ad
 	cp -r "$TRAINER/ckpt" llm
 	ckptfs edit llm --drop optim/model.layers.0.input_layernorm.weight
 	ckptfs convert llm out --to trainer
+	equal "$(named_by out)" user
 	diff <(ckptfs sum llm 'optim/*' | sort) <(ckptfs sum out 'optim/*' | sort)
 }
