@@ -183,6 +183,7 @@ const struct kernels PORTABLE_KERNELS = {
 
 const struct kernels *best_kernels(void)
 {
-    const struct kernels *fast = avx2_kernels();
+    const struct kernels *fast = avx512_kernels();
+    fast = fast ? fast : avx2_kernels();
     return fast ? fast : &PORTABLE_KERNELS;
 }

@@ -43,6 +43,8 @@ struct kernels {
 extern const struct kernels PORTABLE_KERNELS;
 /* NULL where the processor lacks AVX2 or F16C. */
 const struct kernels *avx2_kernels(void);
+/* NULL where the processor lacks AVX-512, or has an early form of it. */
+const struct kernels *avx512_kernels(void);
 const struct kernels *best_kernels(void);
 
 /* With `sticky`, an inexact result is made odd, so that rounding it again equals rounding the double once. */

@@ -7,6 +7,7 @@ core_sources += files(
   'gather.c',
   'kernels.c',
   'kernels_avx2.c',
+  'kernels_avx512.c',
   'layout.c',
   'region.c',
   'resolve.c',

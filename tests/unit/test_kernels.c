@@ -1,4 +1,4 @@
-/* The kernels that this processor uses against the portable ones, bit for bit. */
+/* Each set of kernels that this processor can run against the portable ones, bit for bit. */
 #include <math.h>
 #include <stdio.h>
 
@@ -8,21 +8,24 @@
 
 enum { CODES = 1 << 16, GUARD = 32 };
 
+/* The set that is being compared. */
+static const struct kernels *fast;
+
 struct pair {
     const char *name;
-    cast_kernel *best, *portable;
+    cast_kernel *fast, *portable;
     size_t in_size, out_size;
 };
 
 /* The first two widen, and the last two narrow. */
 static struct pair pair_at(int index)
 {
-    const struct kernels *best = best_kernels(), *portable = &PORTABLE_KERNELS;
+    const struct kernels *portable = &PORTABLE_KERNELS;
     const struct pair pairs[] = {
-        {"bfloat16_to_float", best->bfloat16_to_float, portable->bfloat16_to_float, 2, 4},
-        {"half_to_float", best->half_to_float, portable->half_to_float, 2, 4},
-        {"float_to_bfloat16", best->float_to_bfloat16, portable->float_to_bfloat16, 4, 2},
-        {"float_to_half", best->float_to_half, portable->float_to_half, 4, 2},
+        {"bfloat16_to_float", fast->bfloat16_to_float, portable->bfloat16_to_float, 2, 4},
+        {"half_to_float", fast->half_to_float, portable->half_to_float, 2, 4},
+        {"float_to_bfloat16", fast->float_to_bfloat16, portable->float_to_bfloat16, 4, 2},
+        {"float_to_half", fast->float_to_half, portable->float_to_half, 4, 2},
     };
     return pairs[index];
 }
@@ -32,7 +35,7 @@ static void compare(struct pair pair, const void *in, size_t count, size_t shift
 {
     size_t length = shift + count * pair.out_size + GUARD;
     uint8_t *got = memset(xmalloc(length), 0xa5, length), *wanted = memset(xmalloc(length), 0xa5, length);
-    pair.best(got + shift, in, count);
+    pair.fast(got + shift, in, count);
     pair.portable(wanted + shift, in, count);
     if (memcmp(got, wanted, length) != 0)
         check_case("%s of %zu elements, %zu bytes in", pair.name, count, shift);
@@ -41,11 +44,14 @@ static void compare(struct pair pair, const void *in, size_t count, size_t shift
     free(wanted);
 }
 
-static void avx2_is_used_where_there_is_any(void)
+static void the_widest_set_is_used(void)
 {
-    CHECK(best_kernels() == (avx2_kernels() ? avx2_kernels() : &PORTABLE_KERNELS));
-    if (!avx2_kernels())
-        puts("this processor has the portable kernels alone, so there is nothing to compare them with");
+    CHECK(best_kernels() == (avx512_kernels() ? avx512_kernels()
+                             : avx2_kernels() ? avx2_kernels()
+                                              : &PORTABLE_KERNELS));
+    if (!avx512_kernels())
+        printf("this processor lacks %s, so those kernels are not compared\n",
+               avx2_kernels() ? "AVX-512" : "AVX2 and AVX-512");
 }
 
 static void every_16_bit_input_widens_alike(void)
@@ -118,7 +124,7 @@ static void sums_agree(void)
             size_t count = LANES * random_below(65), shift = random_below(LANES);
             for (size_t i = 0; i < count; i++)
                 values[shift + i] = random_finite(number % 2);
-            best_kernels()->add_floats(&got, values + shift, count);
+            fast->add_floats(&got, values + shift, count);
             PORTABLE_KERNELS.add_floats(&wanted, values + shift, count);
             CHECK_BYTES(&got, &wanted, offsetof(struct lanes, zeros) + sizeof got.zeros);
         }
@@ -138,8 +144,7 @@ static void sums_of_pairs_agree(void)
             gaps += pow((double)a[i] - b[i], 2);
             updates += pow(a[i] / (sqrt((double)b[i]) + 0.125), 2);
         }
-        double got[] = {best_kernels()->sum_squared_gaps(a, b, count),
-                        best_kernels()->sum_squared_updates(a, b, 0.125F, count)};
+        double got[] = {fast->sum_squared_gaps(a, b, count), fast->sum_squared_updates(a, b, 0.125F, count)};
         double wanted[] = {PORTABLE_KERNELS.sum_squared_gaps(a, b, count),
                            PORTABLE_KERNELS.sum_squared_updates(a, b, 0.125F, count)};
         CHECK_BYTES(got, wanted, sizeof got);
@@ -157,7 +162,7 @@ static void extremes_agree_on_the_sign_of_zero(void)
         float values[3 * LANES];
         for (size_t i = 0; i < COUNT_OF(values); i++)
             values[i] = RANDOM_OF(choices) * (number % 2 ? 1.0F : -1.0F);
-        best_kernels()->add_floats(&got, values, COUNT_OF(values));
+        fast->add_floats(&got, values, COUNT_OF(values));
         PORTABLE_KERNELS.add_floats(&wanted, values, COUNT_OF(values));
         CHECK_BYTES(&got.min, &wanted.min, sizeof got.min);
         CHECK_BYTES(&got.max, &wanted.max, sizeof got.max);
@@ -172,20 +177,38 @@ static void a_value_that_is_not_finite_spoils_a_sum(void)
         struct lanes lanes = {0};
         size_t at = random_below(COUNT_OF(values));
         values[at] = RANDOM_OF(spoilers);
-        (turn % 2 ? best_kernels() : &PORTABLE_KERNELS)->add_floats(&lanes, values, COUNT_OF(values));
+        (turn % 2 ? fast : &PORTABLE_KERNELS)->add_floats(&lanes, values, COUNT_OF(values));
         CHECK(!isfinite(lanes.sum[at % LANES]) && !isfinite(lanes.squares[at % LANES]));
     }
 }
 
+/* Where the processor lacks a set, the portable one stands in, and is still checked against plain sums. */
+static void compare_set(const struct kernels *set)
+{
+    fast = set ? set : &PORTABLE_KERNELS;
+    every_16_bit_input_widens_alike();
+    edge_floats_narrow_alike();
+    random_floats_narrow_alike();
+    every_length_and_alignment_casts_alike();
+    sums_agree();
+    sums_of_pairs_agree();
+    a_value_that_is_not_finite_spoils_a_sum();
+    extremes_agree_on_the_sign_of_zero();
+}
+
+static void avx2_gives_the_portable_bits(void)
+{
+    compare_set(avx2_kernels());
+}
+
+static void avx512_gives_the_portable_bits(void)
+{
+    compare_set(avx512_kernels());
+}
+
 const struct test TESTS[] = {
-    TEST(avx2_is_used_where_there_is_any),
-    TEST(every_16_bit_input_widens_alike),
-    TEST(edge_floats_narrow_alike),
-    TEST(random_floats_narrow_alike),
-    TEST(every_length_and_alignment_casts_alike),
-    TEST(sums_agree),
-    TEST(sums_of_pairs_agree),
-    TEST(a_value_that_is_not_finite_spoils_a_sum),
-    TEST(extremes_agree_on_the_sign_of_zero),
+    TEST(the_widest_set_is_used),
+    TEST(avx2_gives_the_portable_bits),
+    TEST(avx512_gives_the_portable_bits),
     {NULL},
 };
