@@ -47,17 +47,24 @@ void buffer_printf(struct buffer *buffer, const char *format, ...)
     va_end(args);
 }
 
-void buffer_int(struct buffer *buffer, int64_t number)
+char *put_int(char *at, int64_t number)
 {
     uint64_t rest = number < 0 ? 0 - (uint64_t)number : (uint64_t)number;
-    size_t length = 1 + (number < 0);
-    for (uint64_t left = rest; left >= 10; left /= 10)
-        length++;
-    char *first = buffer_extend(buffer, length), *at = first + length;
-    *first = '-';
+    char *end = at + 1 + (number < 0);
+    for (uint64_t power = 10; power <= rest; power *= 10) /* 10^19 fits, and is more than any magnitude. */
+        end++;
+    *at = '-';
+    at = end;
     do
         *--at = (char)('0' + rest % 10);
     while (rest /= 10);
+    return end;
+}
+
+void buffer_int(struct buffer *buffer, int64_t number)
+{
+    char *end = put_int(buffer_extend(buffer, MOST_INT_BYTES), number);
+    buffer->length = (size_t)(end - buffer->data);
 }
 
 void buffer_ints(struct buffer *buffer, const int64_t *numbers, int count)

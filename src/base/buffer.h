@@ -27,3 +27,7 @@ void buffer_le(struct buffer *buffer, uint64_t number, size_t size);
 /* The contents as a string, valid until the next change. */
 char *buffer_text(struct buffer *buffer) NEVER_NULL;
 void buffer_free(struct buffer *buffer);
+
+enum { MOST_INT_BYTES = 20 };
+/* Writes a number in decimal, with no terminator, and returns its end. */
+char *put_int(char *at, int64_t number);

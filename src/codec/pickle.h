@@ -98,6 +98,20 @@ struct value value_arguments(struct value object);
 struct value value_state(struct value object);
 /* A field of a state, which is a dict or a pair of dicts (for slots). */
 struct value state_field(struct value state, const char *name);
+
+/* Finds the same fields in each of many states of one pickle. Objects of a class share their keys, so it remembers
+ * where the last state had each field. Set `names`, with NULL after the last, and leave the rest zero. */
+enum { MOST_FOUND_FIELDS = 6 };
+
+struct field_finder {
+    const char *names[MOST_FOUND_FIELDS + 1];
+    size_t words;
+    uint32_t keys[MOST_FOUND_FIELDS];
+    uint8_t places[MOST_FOUND_FIELDS]; /* The word that holds each field's value, or 0 if it is absent. */
+};
+
+/* Stores what state_field gives for each name. */
+void state_fields(struct value state, struct field_finder *finder, struct value *fields);
 /* An attribute of an object, or of a dict or list subclass, such as an OrderedDict's _metadata. */
 struct value value_field(struct value object, const char *name);
 

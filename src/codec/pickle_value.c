@@ -184,7 +184,7 @@ static struct value object_word(struct value object, int word)
 }
 
 /* The words of a container, which for a dict are twice its pairs. */
-static const uint32_t *contents(struct value value, size_t *count, enum value_kind *kind)
+static inline const uint32_t *contents(struct value value, size_t *count, enum value_kind *kind)
 {
     *kind = stored_kind(value);
     if (*kind == VALUE_OBJECT || *kind == VALUE_SIZE) {
@@ -237,17 +237,25 @@ struct value value_key(struct value value, size_t index)
     return kind == VALUE_DICT && index < count / 2 ? sibling(value, words[2 * index]) : ABSENT;
 }
 
+/* The word that holds a key's value among the words of a dict, or 0. As in Python, the last pair wins. */
+static size_t place_of(const struct pickle *pickle, const uint32_t *words, size_t count, const char *key)
+{
+    size_t length = strlen(key);
+    for (size_t i = count; i >= 2; i -= 2) {
+        const uint32_t *header = words[i - 2] & 1 ? NULL : heap_at(pickle, words[i - 2]);
+        if (header && *header == (length << KIND_BITS | VALUE_STRING) && memcmp(header + 1, key, length) == 0)
+            return i - 1;
+    }
+    return 0;
+}
+
 struct value value_get(struct value dict, const char *key)
 {
-    size_t count, length = strlen(key);
+    size_t count;
     enum value_kind kind;
     const uint32_t *words = contents(dict, &count, &kind);
-    for (size_t i = kind == VALUE_DICT ? count : 0; i >= 2; i -= 2) { /* as in Python, the last pair wins */
-        const uint32_t *header = words[i - 2] & 1 ? NULL : heap_at(dict.pickle, words[i - 2]);
-        if (header && *header == (length << KIND_BITS | VALUE_STRING) && memcmp(header + 1, key, length) == 0)
-            return sibling(dict, words[i - 1]);
-    }
-    return ABSENT;
+    size_t place = kind == VALUE_DICT ? place_of(dict.pickle, words, count, key) : 0;
+    return place ? sibling(dict, words[place]) : ABSENT;
 }
 
 struct value value_get_int(struct value dict, int64_t key)
@@ -303,6 +311,34 @@ struct value state_field(struct value state, const char *name)
         return value_get(state, name);
     struct value slot = value_get(value_at(state, 1), name);
     return value_kind(slot) != VALUE_ABSENT ? slot : value_get(value_at(state, 0), name);
+}
+
+static void find_places(struct field_finder *finder, const struct pickle *pickle, const uint32_t *words, size_t count)
+{
+    bool is_known = count == finder->words;
+    for (size_t i = 0; i < count; i += 2) {
+        is_known &= finder->keys[i / 2] == words[i];
+        finder->keys[i / 2] = words[i];
+    }
+    finder->words = count;
+    for (size_t i = 0; !is_known && finder->names[i]; i++)
+        finder->places[i] = (uint8_t)place_of(pickle, words, count, finder->names[i]);
+}
+
+void state_fields(struct value state, struct field_finder *finder, struct value *fields)
+{
+    size_t count;
+    enum value_kind kind;
+    bool has_slots = stored_kind(state) == VALUE_TUPLE;
+    const uint32_t *words = contents(has_slots ? value_at(state, 1) : state, &count, &kind);
+    bool is_small = kind == VALUE_DICT && count / 2 <= MOST_FOUND_FIELDS;
+    if (is_small)
+        find_places(finder, state.pickle, words, count);
+    for (size_t i = 0; finder->names[i]; i++) {
+        fields[i] = is_small && finder->places[i] ? sibling(state, words[finder->places[i]]) : ABSENT;
+        if (!fields[i].ref && (has_slots || !is_small))
+            fields[i] = state_field(state, finder->names[i]);
+    }
 }
 
 struct value value_field(struct value object, const char *name)

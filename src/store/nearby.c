@@ -59,6 +59,17 @@ static void fill(struct nearby *span, struct window item)
     span->length = window_read_afresh(whole, start, span->bytes, length, &(struct error){0}) < 0 ? 0 : length;
 }
 
+void nearby_expect(struct window item)
+{
+    enum { CACHE_LINE = 64 };
+    const struct nearby *span = atomic_load_explicit(&item.file->nearby, memory_order_relaxed);
+    if (!span || item.length > NEARBY_MOST_BYTES)
+        return;
+    __builtin_prefetch(span);
+    for (size_t at = 0; at < item.length; at += CACHE_LINE)
+        __builtin_prefetch(span->bytes + item.offset % BLOCK_BYTES + at);
+}
+
 int nearby_read(struct window item, void *bytes, struct error *err)
 {
     assert(item.length <= NEARBY_MOST_BYTES);

@@ -11,5 +11,7 @@ enum { NEARBY_MOST_BYTES = 8 << 10 };
 void nearby_enable(void);
 /* Reads a whole window of at most NEARBY_MOST_BYTES. */
 int nearby_read(struct window item, void *bytes, struct error *err);
+/* A hint that this item is read next, so that the processor can fetch it meanwhile. It reads nothing from the file. */
+void nearby_expect(struct window item);
 /* Gives back what a file has kept. Accepts NULL. */
 void nearby_free(struct nearby *nearby);

@@ -5,6 +5,7 @@
 #include "base/checked.h"
 #include "base/threads.h"
 #include "codec/item.h"
+#include "store/nearby.h"
 #include "tensor/arithmetic.h"
 #include "tensor/cast.h"
 #include "tensor/derivation.h"
@@ -185,6 +186,9 @@ static bool read_small_item(const struct tensor *tensor, const struct piece *pie
                             char *out)
 {
     uint8_t bytes[SMALL_ITEM_BYTES];
+    const struct piece *next = piece + 1;
+    if (next < tensor->pieces.at + tensor->pieces.count && next->source.kind == SOURCE_ITEM)
+        nearby_expect(next->source.window);
     const struct array *array = piece->located ? NULL : item_read_small(source_packed(&piece->source), bytes);
     if (!array || !piece_fits_item(piece, tensor, array))
         return false;

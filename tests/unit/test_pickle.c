@@ -213,9 +213,43 @@ static void a_long_pickle_comes_back(void)
     buffer_free(&text);
 }
 
+/* The last key spells the first again. Now and then there are more pairs than a finder remembers. */
+static struct value random_dict(struct pickle *heap, const struct value keys[4])
+{
+    struct value items[2 * (MOST_FOUND_FIELDS + 2)];
+    size_t pairs = one_in(8) ? random_below(COUNT_OF(items) / 2 + 1) : 2;
+    for (size_t i = 0; i < pairs; i++) {
+        items[2 * i] = keys[random_below(4)];
+        items[2 * i + 1] = value_new_int(heap, random_between(0, 1000000));
+    }
+    return one_in(20) ? value_new_none(heap) : value_new_dict(heap, items, 2 * pairs);
+}
+
+static void a_finder_gives_what_single_lookups_give(void)
+{
+    struct pickle *heap = pickle_new();
+    struct field_finder finder = {.names = {"offset", "length", "absent"}};
+    struct value keys[] = {value_new_string(heap, "offset"), value_new_string(heap, "length"), value_new_int(heap, 7),
+                           value_new_string(heap, "offset")};
+    for (int number = 0; number < 5000; number++) {
+        check_case("%d", number);
+        struct value dicts[] = {random_dict(heap, keys), random_dict(heap, keys)}, fields[3];
+        struct value state = one_in(3) ? value_new_tuple(heap, dicts, 2) : dicts[0];
+        state_fields(state, &finder, fields);
+        for (size_t i = 0; i < COUNT_OF(fields); i++)
+            CHECK_INT(fields[i].ref, state_field(state, finder.names[i]).ref);
+    }
+    pickle_free(heap);
+}
+
 const struct test TESTS[] = {
-    TEST(every_protocol_is_read),        TEST(every_proper_prefix_fails),
-    TEST(damaged_pickles_are_refused),   TEST(accessors_take_any_value),
-    TEST(bombs_parse_but_do_not_expand), TEST(written_values_come_back),
-    TEST(a_long_pickle_comes_back),      {NULL},
+    TEST(every_protocol_is_read),
+    TEST(every_proper_prefix_fails),
+    TEST(damaged_pickles_are_refused),
+    TEST(accessors_take_any_value),
+    TEST(bombs_parse_but_do_not_expand),
+    TEST(written_values_come_back),
+    TEST(a_long_pickle_comes_back),
+    TEST(a_finder_gives_what_single_lookups_give),
+    {NULL},
 };

@@ -1,4 +1,6 @@
 /* Ordering, escaping and decoding text. */
+#include <inttypes.h>
+
 #include "base/nearest.h"
 #include "base/text.h"
 #include "check.h"
@@ -161,6 +163,27 @@ static void the_nearest_word_is_suggested(void)
     }
 }
 
+static void check_decimal(int64_t number)
+{
+    struct buffer got = {0}, wanted = {0};
+    buffer_int(&got, number);
+    buffer_printf(&wanted, "%" PRId64, number);
+    CHECK_TEXT(buffer_text(&got), buffer_text(&wanted));
+    buffer_free(&got);
+    buffer_free(&wanted);
+}
+
+static void integers_of_every_length_are_written_as_by_printf(void)
+{
+    check_decimal(INT64_MIN);
+    check_decimal(INT64_MAX);
+    for (uint64_t power = 1; power <= INT64_MAX; power *= 10) {
+        check_decimal((int64_t)power - 1);
+        check_decimal((int64_t)power);
+        check_decimal(-(int64_t)power);
+    }
+}
+
 const struct test TESTS[] = {
     TEST(numbers_sort_by_value),
     TEST(natural_order_is_total),
@@ -170,5 +193,6 @@ const struct test TESTS[] = {
     TEST(lines_are_trimmed),
     TEST(patterns_match_whole_names),
     TEST(the_nearest_word_is_suggested),
+    TEST(integers_of_every_length_are_written_as_by_printf),
     {NULL},
 };

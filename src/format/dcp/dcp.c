@@ -108,11 +108,14 @@ static int read_chunks(struct dcp *dcp, struct key *key, struct value chunks, st
     key->sorted = false;
     if (tensor->pieces.capacity == 0)
         tensor->pieces.at = xrealloc(NULL, tensor->pieces.capacity = count, sizeof(struct piece));
+    enum { OFFSETS, SIZES, FIELDS };
+    struct field_finder finder = {.names = {[OFFSETS] = "offsets", [SIZES] = "sizes"}};
     for (size_t i = 0; i < count; i++) {
-        struct value chunk = value_state(value_at(chunks, i));
+        struct value chunk[FIELDS];
         struct box box;
-        box.ndim = value_ints(state_field(chunk, "offsets"), box.start, MAX_AXES);
-        if (value_ints(state_field(chunk, "sizes"), box.size, MAX_AXES) != box.ndim || !box_fits(&box, &tensor->shape))
+        state_fields(value_state(value_at(chunks, i)), &finder, chunk);
+        box.ndim = value_ints(chunk[OFFSETS], box.start, MAX_AXES);
+        if (value_ints(chunk[SIZES], box.size, MAX_AXES) != box.ndim || !box_fits(&box, &tensor->shape))
             return refuse(dcp, record_of(dcp, key)->key, "has a chunk that does not lie within it", err);
         tensor_add_piece(tensor, &dcp->saved->arena, &box,
                          (struct source){.kind = SOURCE_LOST, .window = {dcp->metadata}}, 0);
@@ -228,39 +231,52 @@ static void place_in_image(struct dcp *dcp, struct data_file *data, const struct
         piece->source = source_of_array(&array, &dcp->saved->arena);
 }
 
-static int read_place(struct dcp *dcp, struct value info, struct data_file **data, struct packed *bytes,
+/* The fields of a MetadataIndex, and of a _StorageInfo. */
+enum { INDEX_FQN, INDEX_OFFSET, INDEX_HINT, INDEX_FIELDS };
+enum { INFO_PATH, INFO_OFFSET, INFO_LENGTH, INFO_TRANSFORMS, INFO_FIELDS };
+
+/* The items of a file come one after another, and share the text of its name. */
+struct last_file {
+    const char *name;
+    struct data_file *data;
+};
+
+static int read_place(struct dcp *dcp, const struct value *info, struct last_file *last, struct packed *bytes,
                       struct error *err)
 {
-    const char *name = value_string(state_field(info, "relative_path"));
-    struct value transforms = state_field(info, "transform_descriptors");
+    const char *name = value_string(info[INFO_PATH]);
+    struct value transforms = info[INFO_TRANSFORMS];
     const char *transform = value_string(value_at(transforms, 0));
     int64_t offset, length;
-    if (!name || !value_int(state_field(info, "offset"), &offset) || !value_int(state_field(info, "length"), &length) ||
-        offset < 0 || length < 0)
+    if (!name || !value_int(info[INFO_OFFSET], &offset) || !value_int(info[INFO_LENGTH], &length) || offset < 0 ||
+        length < 0)
         return refuse(dcp, "an item", "has no file, offset or length", err);
     if (value_length(transforms) > 1 || (value_length(transforms) && !text_is(transform, "stream.zstd/1")))
         return fail_file(err, EINVAL, dcp->metadata->name,
                          "its items went through the extension '%s'; only stream.zstd/1 is read",
                          transform ? transform : "?");
-    *data = find_file(dcp, name);
-    *bytes = (struct packed){.window = {.file = (*data)->file, .offset = (uint64_t)offset, .length = (uint64_t)length},
+    if (name != last->name)
+        *last = (struct last_file){.name = name, .data = find_file(dcp, name)};
+    struct data_file *data = last->data;
+    *bytes = (struct packed){.window = {.file = data->file, .offset = (uint64_t)offset, .length = (uint64_t)length},
                              .packing = transform ? PACKING_ZSTD : PACKING_NONE,
                              .most = MAX_UNPACKED_OTHER};
-    if ((uint64_t)offset + (uint64_t)length > (*data)->end)
-        (*data)->end = (uint64_t)offset + (uint64_t)length;
+    if ((uint64_t)offset + (uint64_t)length > data->end)
+        data->end = (uint64_t)offset + (uint64_t)length;
     return 0;
 }
 
-static int read_storage(struct dcp *dcp, struct value index, struct value info, struct error *err)
+static int read_storage(struct dcp *dcp, const struct value *index, const struct value *info, struct last_file *last,
+                        struct error *err)
 {
-    const char *name = value_string(state_field(index, "fqn"));
+    const char *name = value_string(index[INDEX_FQN]);
     struct key *key = name ? map_get(&dcp->keys, name) : NULL;
-    struct data_file *data = NULL;
     struct packed bytes;
     int64_t start[MAX_AXES];
-    if (read_place(dcp, info, &data, &bytes, err) < 0)
+    if (read_place(dcp, info, last, &bytes, err) < 0)
         return -1;
-    int ndim = key ? value_ints(state_field(index, "offset"), start, MAX_AXES) : -1;
+    struct data_file *data = last->data;
+    int ndim = key ? value_ints(index[INDEX_OFFSET], start, MAX_AXES) : -1;
     if (key && !key->tensor && ndim < 0) {
         struct packed *known = &record_of(dcp, key)->bytes;
         if (!known->window.file || known->window.file->fault) {
@@ -272,7 +288,7 @@ static int read_storage(struct dcp *dcp, struct value index, struct value info, 
     }
     if (!key || !key->tensor || ndim != key->tensor->shape.ndim)
         return 0;
-    struct piece *piece = find_piece(key, start, value_int_or(state_field(index, "index"), -1));
+    struct piece *piece = find_piece(key, start, value_int_or(index[INDEX_HINT], -1));
     if (!piece)
         return 0;
     uint64_t raw = (uint64_t)volume(piece->size, ndim) * dtype_size(key->tensor->dtype);
@@ -281,6 +297,24 @@ static int read_storage(struct dcp *dcp, struct value index, struct value info, 
     piece->source.most = bytes.packing ? raw + MAX_UNPACKED_OTHER : 0;
     if (!bytes.packing && bytes.window.length == raw) /* There is no room for a zip around the data. */
         place_in_image(dcp, data, key, piece);
+    return 0;
+}
+
+static int read_storage_data(struct dcp *dcp, struct value storage, struct error *err)
+{
+    struct field_finder in_index = {.names = {[INDEX_FQN] = "fqn", [INDEX_OFFSET] = "offset", [INDEX_HINT] = "index"}};
+    struct field_finder in_info = {.names = {[INFO_PATH] = "relative_path",
+                                             [INFO_OFFSET] = "offset",
+                                             [INFO_LENGTH] = "length",
+                                             [INFO_TRANSFORMS] = "transform_descriptors"}};
+    struct last_file last = {0};
+    for (size_t i = 0, count = value_length(storage); i < count; i++) {
+        struct value index[INDEX_FIELDS], info[INFO_FIELDS];
+        state_fields(value_state(value_key(storage, i)), &in_index, index);
+        state_fields(value_state(value_at(storage, i)), &in_info, info);
+        if (read_storage(dcp, index, info, &last, err) < 0)
+            return -1;
+    }
     return 0;
 }
 
@@ -323,10 +357,7 @@ static int read_tables(struct dcp *dcp, struct value root, struct error *err)
         if (value_is_set(value_field(description, "chunks")) && read_description(dcp, key, description, err) < 0)
             return -1;
     }
-    for (size_t i = 0; i < value_length(storage); i++)
-        if (read_storage(dcp, value_state(value_key(storage, i)), value_state(value_at(storage, i)), err) < 0)
-            return -1;
-    return 0;
+    return read_storage_data(dcp, storage, err);
 }
 
 static int read_metadata(struct dcp *dcp, const char *name, bool *parsed, struct error *err)
