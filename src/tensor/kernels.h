@@ -1,4 +1,5 @@
-/* The inner loops of casts, statistics, sums and products. Every set gives the same bits as the portable one. */
+/* The inner loops of casts, statistics, sums and products. Every set gives the same bits as the portable one, except
+ * that a sum which is NaN may be another NaN. */
 #pragma once
 
 #include <stdbool.h>
