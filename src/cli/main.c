@@ -1,5 +1,6 @@
 #include <malloc.h>
 #include <signal.h>
+#include <sqlite3.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -164,6 +165,7 @@ int main(int count, char **words)
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
     mallopt(M_ARENA_MAX, 2);
+    sqlite3_config(SQLITE_CONFIG_MEMSTATUS, 0); /* Its count of memory takes a lock at each allocation. */
     int status = memory_guard(run_command_line, &(struct command_line){.count = count - 1, .words = words + 1}, &err);
     if (status != OUT_OF_MEMORY)
         return status;

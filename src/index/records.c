@@ -196,10 +196,20 @@ size_t section_length(const struct packed_section *packed)
     return (size_t)ZSTD_getFrameContentSize(packed->bytes.data, packed->bytes.length);
 }
 
+/* A context is kept for the next section, since making one asks the processor for its features, and a virtual machine
+ * takes longer to answer that than to unpack a small section. */
 void section_unpack(const struct packed_section *packed, char *bytes)
 {
+    static _Atomic(ZSTD_DCtx *) spare;
     size_t length = section_length(packed);
-    if (length && ZSTD_isError(ZSTD_decompress(bytes, length, packed->bytes.data, packed->bytes.length)))
+    if (!length)
+        return;
+    ZSTD_DCtx *context = atomic_exchange(&spare, NULL);
+    context = context ? context : ZSTD_createDCtx();
+    bool failed =
+        !context || ZSTD_isError(ZSTD_decompressDCtx(context, bytes, length, packed->bytes.data, packed->bytes.length));
+    ZSTD_freeDCtx(atomic_exchange(&spare, context));
+    if (failed)
         out_of_memory();
 }
 
