@@ -41,15 +41,17 @@ static const struct {
 
 static unsigned forms_of(const char *name)
 {
+    const char *last = text_last(name, '.');
     for (size_t i = 0; i < COUNT_OF(STATES); i++)
-        if (text_is(text_last(name, '.'), STATES[i].name))
+        if (text_is(last, STATES[i].name))
             return STATES[i].forms;
     return 0;
 }
 
 bool state_is_known(const char *name)
 {
-    return forms_of(name) && !(forms_of(name) & ONLY(FORM_SCALAR));
+    unsigned forms = forms_of(name);
+    return forms && !(forms & ONLY(FORM_SCALAR));
 }
 
 bool state_shape(enum state_form form, const struct shape *parameter, struct shape *shape, int8_t axes[MAX_AXES])
@@ -75,7 +77,7 @@ bool state_shape(enum state_form form, const struct shape *parameter, struct sha
 
 enum state_form state_form_of(const char *name, const struct shape *state, const struct shape *parameter)
 {
-    unsigned forms = forms_of(name) ? forms_of(name) : ONLY(FORM_POINT) | ONLY(FORM_SCALAR);
+    unsigned known = forms_of(name), forms = known ? known : ONLY(FORM_POINT) | ONLY(FORM_SCALAR);
     if (forms & ONLY(FORM_PER_SHARD) && state->ndim == 1)
         return FORM_PER_SHARD;
     if (forms == ONLY(FORM_SCALAR) && shape_count(state) == 1)

@@ -125,19 +125,19 @@ void timeline_locate(struct timeline *timeline, size_t count, struct progress *p
 {
     for (size_t step = 0; step < timeline->steps.count; step++) {
         const struct timeline_step *at = &timeline->steps.at[step];
-        struct node root = {0}, before = {0};
-        struct error ignored;
+        struct opened_step two[] = {{.step = at->source}, {.step = step ? at[-1].source : NULL}};
+        struct node *root = &two[0].root, *before = &two[1].root;
         for (size_t i = 0; i < min_u64(count, timeline->anomalies.count); i++) {
             struct anomaly *anomaly = &timeline->anomalies.at[i];
             if (anomaly->step != step || !has_site(anomaly))
                 continue;
-            if (!root.subtree &&
-                (history_open(at->source, timeline->settings, timeline->spec, &root, &ignored) < 0 ||
-                 (step && history_open(at[-1].source, timeline->settings, timeline->spec, &before, &ignored) < 0)))
+            if (!root->subtree)
+                history_open_two(two, timeline->settings, timeline->spec);
+            if (two[0].rc < 0 || two[1].rc < 0)
                 break;
-            locate(anomaly, &root, &before, progress);
+            locate(anomaly, root, before, progress);
         }
-        history_close(&root);
-        history_close(&before);
+        history_close(root);
+        history_close(before);
     }
 }

@@ -344,24 +344,32 @@ void timeline_read(struct timeline *timeline, const struct glob_set *globs, stru
     struct reader reader = {.timeline = timeline, .globs = globs, .progress = progress};
     struct node before = {0};
     const struct history_step *last = NULL;
-    vec_each (source, &timeline->history->steps) {
-        struct node root;
-        struct error err;
+    struct opened_step two[2];
+    for (size_t i = 0, count = timeline->history->steps.count; i < count; i++) {
+        const struct history_step *source = &timeline->history->steps.at[i];
+        struct opened_step *now = &two[i % 2];
+        if (i % 2 == 0) {
+            two[0].step = source;
+            two[1].step = i + 1 < count ? source + 1 : NULL;
+            history_open_two(two, timeline->settings, timeline->spec);
+        }
         if (last && source->count == last->count) {
             skip(timeline, source->name, arena_format(&timeline->arena, "it is at the same step as %s", last->name),
                  false);
+            history_close(&now->root);
             continue;
         }
-        if (history_open(source, timeline->settings, timeline->spec, &root, &err) < 0 ||
-            read_step(&reader, source, node_model(&root), last ? node_model(&before) : NULL, &err) < 0) {
-            skip(timeline, source->name, err.text, true);
-            history_close(&root);
+        if (now->rc < 0 ||
+            read_step(&reader, source, node_model(&now->root), last ? node_model(&before) : NULL, &now->err) < 0) {
+            skip(timeline, source->name, now->err.text, true);
+            history_close(&now->root);
             continue;
         }
         if (!timeline->index_trouble)
-            timeline->index_trouble = arena_strdup(&timeline->arena, index_trouble(root.subtree->checkpoint->index));
+            timeline->index_trouble =
+                arena_strdup(&timeline->arena, index_trouble(now->root.subtree->checkpoint->index));
         history_close(&before);
-        before = root;
+        before = now->root;
         last = source;
     }
     history_close(&before);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/checked.h"
+#include "base/threads.h"
 #include "model/steps.h"
 
 static const char DIGITS[] = "0123456789";
@@ -28,6 +29,29 @@ int history_open(const struct history_step *step, const struct settings *setting
         tree_free(tree);
     }
     return rc;
+}
+
+struct opening {
+    struct opened_step *two;
+    const struct settings *settings;
+    const char *spec;
+};
+
+static int open_one(void *context, size_t index, size_t worker, struct error *err)
+{
+    (void)worker, (void)err;
+    const struct opening *opening = context;
+    struct opened_step *one = &opening->two[index];
+    one->root = (struct node){0};
+    one->rc = one->step ? history_open(one->step, opening->settings, opening->spec, &one->root, &one->err) : 0;
+    return 0;
+}
+
+void history_open_two(struct opened_step two[2], const struct settings *settings, const char *spec)
+{
+    struct error unused;
+    parallel_for(2, threads_count(), open_one, &(struct opening){.two = two, .settings = settings, .spec = spec},
+                 &unused);
 }
 
 void history_close(struct node *root)

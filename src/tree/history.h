@@ -25,6 +25,17 @@ void history_free(struct history *history);
 /* Opens a step in a tree of its own, and gives the root of a view of it, or with a NULL spec of the step itself. */
 int history_open(const struct history_step *step, const struct settings *settings, const char *spec, struct node *root,
                  struct error *err);
+
+/* A step to be opened, and what history_open gave for it. */
+struct opened_step {
+    const struct history_step *step; /* If this is NULL, nothing is opened. */
+    struct node root;
+    int rc;
+    struct error err;
+};
+
+/* Opens both at once, since indexing a checkpoint keeps only one core busy. */
+void history_open_two(struct opened_step two[2], const struct settings *settings, const char *spec);
 /* Fails if an opened step has no weights, though a step beside it has. No file of its own need show such a loss. */
 int history_check_weights(const struct history *history, const struct history_step *step, const struct model *model,
                           const struct settings *settings, const char *spec, struct error *err);
