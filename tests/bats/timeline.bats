@@ -137,6 +137,7 @@ for shape in ([3, 3000001], [2, 4194304]):
 	mv table first
 	equal "$(opened timeline run)" none
 	cmp first table
+	equal "$(opened timeline run 'model/layers.[02].up.weight')" none # These figures lie far apart in the index.
 	equal "$(opened stats run)" none
 	mv later run/step-80
 	equal "$(opened timeline run)" "step-70 step-80"
