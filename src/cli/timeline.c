@@ -135,12 +135,18 @@ static int print_samples(struct invocation *call, const struct timeline *timelin
     return rc < 0 ? rc : print_table(call, &table, err);
 }
 
-/* The first step with a finding that counts, or NULL. */
+/* A weight that never moves may be frozen on purpose, and must not hide the step at which something else happened. */
+static bool comes_before(const struct anomaly *a, const struct anomaly *b)
+{
+    return a->never_moves == b->never_moves ? a->step < b->step : b->never_moves;
+}
+
+/* The first finding that counts, or NULL. */
 static const struct anomaly *find_onset(const struct timeline *timeline)
 {
     const struct anomaly *onset = NULL;
     vec_each (anomaly, &timeline->anomalies)
-        if (anomaly->score > 0 && (!onset || anomaly->step < onset->step))
+        if (anomaly->score > 0 && (!onset || comes_before(anomaly, onset)))
             onset = anomaly;
     return onset;
 }

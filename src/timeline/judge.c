@@ -323,6 +323,7 @@ static void judge_stillness(struct judge *judge, const struct track *track, size
     else
         anomaly.detail = kin_move ? "never moves, though it does in other layers"
                                   : "never moves, as if frozen on purpose or a buffer";
+    anomaly.never_moves = true;
     anomaly.score = !is_rounded && (track->is_trained || kin_move) ? 2 * LEAST_SCORE : 0;
     vec_push(&judge->timeline->anomalies, anomaly);
 }

@@ -54,6 +54,7 @@ struct anomaly {
     double score; /* It is 0 for what is only worth knowing. */
     double value, expected;
     int64_t row, rank; /* Each is NONE unless one holds most of the change. */
+    bool never_moves;  /* It holds for the whole run, so its step is not when something happened. */
     const char *detail;
 };
 

@@ -65,6 +65,12 @@ first_row() {
 	equal "$(first_row step)" step-60
 }
 
+@test "a layer that was always frozen does not hide when a later accident began" {
+	walk 'if step == 47: w["layers.2.up.weight"][0] = 100' 'frozen={"layers.1.up.weight": 0}'
+	exits 1 ckptfs timeline run
+	says 'never moves' 'between step-40 and step-50, in model/layers.2.up.weight'
+}
+
 @test "weights that stop, or never move, are named" {
 	walk 'pass' 'frozen={"layers.1.up.weight": 40, "layers.3.norm.bias": 0}, constants=["scale", "rope.inv_freq"]'
 	exits 1 ckptfs timeline run
