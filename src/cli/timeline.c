@@ -166,6 +166,8 @@ static const char *verdict_of(struct timeline *timeline)
     const struct timeline_step *steps = timeline->steps.at;
     struct arena *arena = &timeline->arena;
     size_t count = timeline->steps.count;
+    if (onset && onset->never_moves)
+        return arena_format(arena, "nothing stands out but weights that never move, such as %s", onset->track->path);
     if (onset && onset->step == 0)
         return arena_format(arena, "the run had gone wrong by its first step, %s, in %s", steps->source->name,
                             onset->track->path);

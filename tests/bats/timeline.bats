@@ -69,6 +69,9 @@ first_row() {
 	walk 'if step == 47: w["layers.2.up.weight"][0] = 100' 'frozen={"layers.1.up.weight": 0}'
 	exits 1 ckptfs timeline run
 	says 'never moves' 'between step-40 and step-50, in model/layers.2.up.weight'
+	rm -r run/step-[5-8]0
+	exits 1 ckptfs timeline run
+	says 'nothing stands out but weights that never move, such as model/layers.1.up.weight'
 }
 
 @test "weights that stop, or never move, are named" {
